@@ -1,0 +1,1 @@
+"""Feint beside its peers. Run with `make bench`."""

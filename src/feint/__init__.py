@@ -1,0 +1,65 @@
+"""Feint: find out how robust an image classifier really is.
+
+Names are imported on first use, so that ``feint --help`` does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from feint.errors import FeintError
+from feint.version import __version__
+
+if TYPE_CHECKING:
+    from feint import attacks
+    from feint.api import evaluate, minimize, train, write_report
+    from feint.evaluation.results import Evaluation, Minimization
+    from feint.evaluation.survival import survival, transfer
+    from feint.geometry.color import delta_e
+    from feint.models import load_model
+    from feint.runs import Run, load_run
+    from feint.studies import study
+    from feint.training import defenses
+
+_HOMES = {
+    "api": ("evaluate", "minimize", "train", "write_report"),
+    "evaluation.results": ("Evaluation", "Minimization"),
+    "evaluation.survival": ("survival", "transfer"),
+    "geometry.color": ("delta_e",),
+    "models": ("load_model",),
+    "runs": ("Run", "load_run"),
+    "studies": ("study",),
+    "training": ("defenses",),
+}
+
+__all__ = [
+    "Evaluation",
+    "FeintError",
+    "Minimization",
+    "Run",
+    "__version__",
+    "attacks",
+    "defenses",
+    "delta_e",
+    "evaluate",
+    "load_model",
+    "load_run",
+    "minimize",
+    "study",
+    "survival",
+    "train",
+    "transfer",
+    "write_report",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "attacks":
+        return import_module("feint.attacks")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"feint.{home}"), name)
+    raise AttributeError(f"module 'feint' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

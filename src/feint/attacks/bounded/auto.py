@@ -1,0 +1,5 @@
+from dataclasses import dataclass
+from feint.attacks.bounded.base import BoundedAttack
+@dataclass(frozen=True)
+class Auto(BoundedAttack):
+    name = "auto"

@@ -1,0 +1,146 @@
+"""What minimum-distance attacks have in common."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feint.attacks.losses import log_odds_against
+from feint.engine import Attempt, Case, Engine, Goal, Oracle, Outcome, Output, Plan, Rows, Search
+from feint.geometry import color
+from feint.geometry.batch import LEVELS, length, peak, to_bytes
+from feint.settings import Settings, within
+
+DISTANCES = ("ciede2000", "l2", "linf")
+# The closest candidate is kept at each of these depths past the boundary, in units of the fast
+# copy's noise. If the verifier rejects one, the next is there.
+_DEPTHS = (0.0, 0.5, 1.0, 2.5)
+_LEAST_NOISE = 1e-4
+
+
+@dataclass(frozen=True)
+class Task:
+    goal: Goal
+    distance: str
+    precise: bool = False
+    """Search in float32."""
+
+    def oracle(self, engine: Engine) -> Oracle:
+        return engine.precise() if self.precise else engine.oracle
+
+    def cross_entropy(self, output: Output, rows: Rows) -> Tensor:
+        odds = log_odds_against(output.logits, rows.label)
+        return -odds if self.goal.targeted else odds
+
+    def hinge(self, output: Output, rows: Rows) -> Tensor:
+        """Carlini and Wagner's f_κ, shifted to be zero once the goal is met."""
+        return (self.goal.margin(output.logits, rows.label) + rows.bias).clamp_min(0)
+
+
+Waves = Generator[list[Attempt], list[Outcome], list[Outcome]]
+
+
+@dataclass(frozen=True)
+class MinimalAttack(Settings):
+    distances: ClassVar[tuple[str, ...]]
+    """The distances that it can minimise. The first is its default."""
+    takes_mask: ClassVar[bool] = False
+
+    steps: int = within(100, 1)
+
+    def search(self, case: Case, task: Task) -> Waves:
+        """Run the attempts on one image, and return all their outcomes."""
+        raise NotImplementedError
+
+    def plan(self, case: Case, task: Task, engine: Engine) -> Plan:
+        outcomes = yield from self.search(case, task)
+        rejected = _keep_closest(case, outcomes, task.goal, engine)
+        if rejected and case.adversarial is None and engine.precise() is not engine.oracle:
+            outcomes = yield from self.search(case, replace(task, precise=True))
+            _keep_closest(case, outcomes, task.goal, engine)
+
+
+def _keep_closest(case: Case, outcomes: list[Outcome], goal: Goal, engine: Engine) -> int:
+    """Verify candidates from the closest on. Returns how many were rejected."""
+    candidates = [
+        (distance, levels)
+        for outcome in outcomes
+        for distance, levels in zip(outcome.distances.tolist(), outcome.candidates, strict=True)
+        if distance < np.inf
+    ]
+    rejected: list[Tensor] = []
+    for _, levels in sorted(candidates, key=lambda candidate: candidate[0]):
+        if any(torch.equal(levels, other) for other in rejected):
+            continue
+        label = torch.tensor([case.label], device=levels.device)
+        verdict = engine.verifier.judge(levels[None] / LEVELS, label, goal)
+        case.forward_passes += int(verdict.passes)
+        if verdict.met:
+            case.adversarial, case.notes["prediction"] = levels / LEVELS, int(verdict.prediction)
+            break
+        rejected.append(levels)
+    return len(rejected)
+
+
+@dataclass(frozen=True)
+class Shrinking(Search):
+    """Keeps each row's closest 8-bit successes."""
+
+    task: Task
+    keeps: ClassVar[tuple[str, ...]] = ("candidates", "distances")
+
+    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+        levels = to_bytes(rows.clean)[:, None]
+        rows.candidates = levels.repeat(1, len(_DEPTHS), 1, 1, 1)
+        rows.distances, rows.bias = rows.full(torch.inf, len(_DEPTHS)), rows.full(0.0)
+        if self.task.distance == "ciede2000":
+            rows.lab = torch.stack(color.to_lab(rows.clean), 1)
+
+    def observe(
+        self,
+        rows: Rows,
+        engine: Engine,
+        images: Tensor,
+        logits: Tensor,
+        distance: Tensor | None = None,
+    ) -> Tensor:
+        """Take note of 8-bit images, and return their margins: negative where they succeed."""
+        noise = self.task.oracle(engine).noise
+        margin = self.task.goal.margin(logits, rows.label)
+        if noise > _LEAST_NOISE:
+            self._calibrate(rows, engine, images, margin)
+        margin = margin + rows.bias
+        if images.is_cpu and not (margin < 0).any():
+            return margin
+        distance = self.measure(rows, images) if distance is None else distance
+        depths = margin.new_tensor(_DEPTHS) * max(noise, _LEAST_NOISE)
+        closer = (margin[:, None] < -depths) & (distance[:, None] < rows.distances)
+        rows.distances = torch.where(closer, distance[:, None], rows.distances)
+        rows.candidates = torch.where(
+            closer[..., None, None, None], to_bytes(images)[:, None], rows.candidates
+        )
+        return margin
+
+    def measure(self, rows: Rows, images: Tensor) -> Tensor:
+        if self.task.distance == "ciede2000":
+            return color.c2(rows.lab.unbind(1), images)
+        return (length if self.task.distance == "l2" else peak)(images - rows.clean)
+
+    def _calibrate(self, rows: Rows, engine: Engine, images: Tensor, margin: Tensor) -> None:
+        """Rounded weights shift the boundary. Halfway, ask the verifier by how much."""
+        if not images.is_cpu or not len(at := (rows.step == rows.steps // 2).nonzero()[:, 0]):
+            return
+        verdict = engine.verifier.judge(images[at], rows.label[at], self.task.goal)
+        rows.forward_passes[at] += verdict.passes
+        limit = 3 * self.task.oracle(engine).noise
+        rows.bias[at] = (verdict.margin - margin[at]).nan_to_num(0, 0, 0).clamp(-limit, limit)
+
+
+def distance_gradient(distance: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
+    variable = images.detach().requires_grad_()
+    with torch.enable_grad():
+        values = distance(variable)
+        return values.detach(), torch.autograd.grad(values.sum(), variable)[0]

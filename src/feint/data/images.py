@@ -1,0 +1,108 @@
+"""A data set whose images are read on demand."""
+
+import hashlib
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from feint.errors import FeintError
+
+Label = int | str
+_BATCH_VALUES = 2**21
+
+
+@dataclass
+class ImageSet:
+    """Images by index, with labels as the source states them."""
+
+    source: str
+    count: int
+    load: Callable[[int], Tensor]
+    """One image, (C, H, W), as uint8 or as floats in [0, 1]."""
+    stored: Callable[[int], bytes]
+    """What identifies one image without decoding it."""
+    name: Callable[[int], str] = str
+    labels: Sequence[Label] | None = None
+    targets: Sequence[Label] | None = None
+    class_names: Sequence[str] = field(default_factory=tuple)
+    """What whole-number labels stand for, where the source says."""
+    first_label: int = 0
+    encoded: bool = False
+
+    def __len__(self) -> int:
+        return self.count
+
+    @cached_property
+    def shape(self) -> torch.Size:
+        return self.load(0).shape
+
+    def read(self, indices: Iterable[int]) -> Tensor:
+        """Floats in [0, 1] of shape (N, C, H, W)."""
+        images = self.read_as_stored(indices)
+        return images / 255 if images.dtype == torch.uint8 else images
+
+    def read_as_stored(self, indices: Iterable[int]) -> Tensor:
+        indices = list(indices)
+        # Pillow lets go of the interpreter lock, which pays once images are not tiny.
+        if self.encoded and self.shape.numel() > 2**15 and len(indices) > 1:
+            with ThreadPoolExecutor(torch.get_num_threads()) as decoders:
+                images = list(decoders.map(self.load, indices))
+        else:
+            images = [self.load(index) for index in indices]
+        for index, image in zip(indices, images, strict=True):
+            if image.shape != self.shape:
+                raise FeintError(
+                    f"The image {self.name(index)} is {_size(image.shape)} but {self.name(0)} is "
+                    f"{_size(self.shape)}; give the size that the model takes with --size."
+                )
+        return torch.stack(images)
+
+    def batches(self, indices: Sequence[int], largest: int = 256) -> Iterator[Sequence[int]]:
+        """The indices in runs whose pixels take a few megabytes."""
+        size = max(1, min(largest, 256, _BATCH_VALUES // self.shape.numel()))
+        return (indices[start : start + size] for start in range(0, len(indices), size))
+
+    def fingerprint(self, count: int) -> str:
+        """A hash of the first ``count`` images, how they are read, and their labels."""
+        digest = hashlib.sha256(self.load(0).numpy().tobytes())
+        for index in range(count):
+            digest.update(self.stored(index))
+        for column in (self.labels, self.targets):
+            digest.update(repr(column and list(column[:count])).encode())
+        return digest.hexdigest()
+
+
+class Spool:
+    """Random access to a stream of records, through a temporary file that fills on demand."""
+
+    def __init__(self, records: Iterable[bytes] = ()) -> None:
+        self._records = iter(records)
+        self._file = tempfile.SpooledTemporaryFile(2**24)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._offsets = [0]
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def append(self, record: bytes) -> None:
+        self._file.seek(self._offsets[-1])
+        self._offsets.append(self._offsets[-1] + self._file.write(record))
+
+    def __getitem__(self, index: int) -> bytes:
+        with self._lock:
+            while index >= len(self):
+                self.append(next(self._records))
+            self._file.seek(self._offsets[index])
+            return self._file.read(self._offsets[index + 1] - self._offsets[index])
+
+
+def _size(shape: torch.Size) -> str:
+    return f"{shape[2]}x{shape[1]}"

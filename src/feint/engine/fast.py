@@ -1,0 +1,198 @@
+"""The fast copy of a model: its own Python code, run on folded and repacked weights.
+
+Within a ``FastCopy`` context, torch calls that a recorded pass showed to be frozen layers are
+answered by faster equivalents. The model is neither traced, copied nor changed.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from feint.engine.kernels import FrozenConv, FrozenNorm, Geometry
+from feint.engine.tape import Call, Tape
+
+_NORMS = frozenset({F.batch_norm})
+_RELUS = frozenset({F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_})
+_ABSORBED = _NORMS | _RELUS
+_REPLACED = frozenset({F.conv2d, F.linear, F.batch_norm})
+_MAX_EXACT_HEAD = 2**22
+
+Layer = Callable[[Tensor], Tensor]
+
+
+class FastCopy(TorchFunctionMode):
+    def __init__(self, tape: Tape, dtype: torch.dtype, batch: int) -> None:
+        super().__init__()
+        self.dtype, self._batch = dtype, batch
+        self._device = tape.calls[-1].result.device.type
+        # Keyed by the identity of the call's weight: how to build it, and how many calls it absorbs.
+        self._recipes: dict[int, tuple[Callable[[], Layer], int]] = {}
+        self._layers: dict[int, Layer] = {}
+        self._owed: dict[int, tuple[Tensor, int]] = {}
+        calls = [call for call in tape.calls if call.function in _REPLACED and len(call.args) > 1]
+        uses = Counter(id(call.args[1]) for call in calls)
+        frozen = [
+            call
+            for call in calls
+            if uses[id(call.args[1])] == 1
+            and all(map(tape.is_constant, (*call.args[1:], *call.kwargs.values())))
+            and (call.function is not F.batch_norm or not _norm(*call.args, **call.kwargs)[0])
+        ]
+        self._plan(frozen)
+
+    def refresh(self) -> None:
+        """Read the model's weights again, after training has moved them."""
+        self._layers.clear()
+
+    def __enter__(self) -> "FastCopy":
+        self._autocast = torch.autocast(self._device, torch.bfloat16, self.dtype == torch.bfloat16)
+        self._autocast.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._autocast.__exit__(*error)
+        self._owed.clear()
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if func in _ABSORBED and args and id(args[0]) in self._owed:
+            result, owed = self._owed.pop(id(args[0]))
+            owed -= 1
+        elif func in _REPLACED and len(args) > 1 and (key := id(args[1])) in self._recipes:
+            build, owed = self._recipes[key]
+            if key not in self._layers:
+                with torch.no_grad():
+                    self._layers[key] = build()
+            result = self._layers[key](args[0])
+        else:
+            return func(*args, **(kwargs or {}))
+        if owed:
+            self._owed[id(result)] = result, owed
+        return result
+
+    def _plan(self, frozen: list[Call]) -> None:
+        pending = set(frozen)
+        for call in frozen:
+            if call not in pending:
+                continue
+            constants = call.args[1:], call.kwargs  # not the call, which holds on to activations
+            if call.function is F.linear:
+                build = partial(self._linear, call.result.ndim == 2, *constants[0], **constants[1])
+                self._recipes[id(call.args[1])] = build, 0
+                continue
+            is_conv = call.function is F.conv2d
+            if is_conv and (call.result.ndim != 4 or any(isinstance(a, str) for a in call.args)):
+                continue
+            norm = call.sole_user(_NORMS) if is_conv else call
+            norm = norm if norm in pending else None
+            pending.discard(norm)
+            affine = norm and _norm(*norm.args, **norm.kwargs)[1]
+            relu = _absorbs_relu(norm or call)
+            if is_conv:
+                build = partial(self._conv, affine, relu, *constants[0], **constants[1])
+            else:
+                build = partial(self._lone_norm, affine, relu)
+            self._recipes[id(call.args[1])] = build, relu + (is_conv and norm is not None)
+
+    def _conv(
+        self,
+        affine: Callable[[], tuple[Tensor, Tensor]] | None,
+        relu: bool,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Layer:
+        if affine:
+            scale, shift = affine()
+            weight = weight * scale.view(-1, 1, 1, 1)
+            bias = shift if bias is None else bias * scale + shift
+        geometry = Geometry(_pair(stride), _pair(padding), _pair(dilation), groups)
+        return FrozenConv(weight, bias, geometry, relu, self.dtype, self._batch)
+
+    def _lone_norm(self, affine: Any, relu: bool) -> Layer:
+        return FrozenNorm(*affine(), relu)
+
+    def _linear(self, is_head: bool, weight: Tensor, bias: Tensor | None = None) -> Layer:
+        # Logits need more digits than bfloat16 has. In float64 they also come out the same
+        # whatever the batch, which float32 matrix products do not promise.
+        exact = is_head and weight.numel() <= _MAX_EXACT_HEAD
+        dtype = torch.float64 if exact else self.dtype
+        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        result = torch.float32 if exact else dtype
+        return lambda x: F.linear(x.to(dtype), weight, bias).to(result)
+
+
+def _absorbs_relu(call: Call) -> bool:
+    relu = call.sole_user(_RELUS)
+    # The fused layer saves its output for the backward pass, so nothing may overwrite that.
+    return relu is not None and all(
+        user.result is not relu.result or "dropout" in user.function.__name__ for user in relu.users
+    )
+
+
+def _norm(
+    _: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> tuple[bool, Callable[[], tuple[Tensor, Tensor]]]:
+    """Whether a BatchNorm call uses batch statistics, and a reader of its scale and shift."""
+
+    def affine() -> tuple[Tensor, Tensor]:
+        scale = (running_var + eps).rsqrt() * (1 if weight is None else weight)
+        return scale, (0 if bias is None else bias) - running_mean * scale
+
+    return training, affine
+
+
+def uses_batch_statistics(tape: Tape) -> bool:
+    norms = (call for call in tape.calls if call.function is F.batch_norm)
+    return any(_norm(*call.args, **call.kwargs)[0] for call in norms)
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+
+
+@cache
+def bfloat16_is_faster(device: torch.device) -> bool:
+    """Whether this processor has real bfloat16 arithmetic. Emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return False
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # threads that wait for a busy core would swamp the timing
+    try:
+        return _seconds(torch.bfloat16) < 0.85 * _seconds(torch.float32)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _seconds(dtype: torch.dtype) -> float:
+    layer = FrozenConv(torch.ones(64, 64, 3, 3), None, Geometry(padding=(1, 1)), False, dtype, 1)
+    x = torch.ones(1, 64, 16, 16, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        layer(x)
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,134 @@
+"""Logits, features and input gradients for attacks, from the fast copy where there is one."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from feint.engine.batching import Batching
+from feint.engine.diagnosis import Diagnosis, input_gradient
+from feint.engine.fast import FastCopy
+from feint.engine.rows import Rows
+from feint.engine.subject import Subject
+from feint.engine.tape import Tape
+from feint.engine.taps import LOGITS, POOLED, Tap, layer_tap, pooled_tap
+
+_DRAWS = 8
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    features: Tensor
+
+
+class Slope(NamedTuple):
+    logits: Tensor
+    loss: Tensor
+    gradient: Tensor
+
+
+Loss = Callable[[Output, Rows], Tensor]
+"""One value per row."""
+
+
+class Oracle:
+    """Runs the model for a search. What it sees is a lead for the verifier, never a verdict."""
+
+    def __init__(
+        self, subject: Subject, diagnosis: Diagnosis, probe: Tensor, batching: Batching
+    ) -> None:
+        self._subject, self._forward, self._probe = subject, diagnosis.forward, probe
+        self.batching = batching
+        self._classes = diagnosis.sample.logits.shape[1]
+        self.draws = _DRAWS if diagnosis.random else 1
+        self.fast: FastCopy | None = None
+        self.noise = 0.0
+        """How far the fast copy's margins may be from the model's own."""
+        self._pooled = pooled_tap(diagnosis.sample.tape, len(probe))
+        self._named: dict[str, tuple[FastCopy | None, Tap]] = {}
+
+    def output(self, points: Tensor, layer: str = LOGITS) -> Output:
+        """One differentiable pass, neither batched nor counted."""
+        fast, tap = self._view(layer)
+        with fast or nullcontext(), tap() if tap else nullcontext([]) as seen:
+            logits = self._forward(points)
+        return Output(logits, seen[-1] if seen else logits)
+
+    def look(self, points: Tensor, layer: str = LOGITS) -> Output:
+        """Forward passes that belong to no one image."""
+
+        def work(part: slice) -> list[Tensor]:
+            return _mean([self.output(points[part], layer) for _ in range(self.draws)])
+
+        return Output(*self.batching.map(len(points), work))
+
+    def logits(self, rows: Rows, points: Tensor) -> Tensor:
+        rows.forward_passes += self.draws
+        return self.look(points).logits
+
+    def gradient_where(
+        self,
+        needed: Tensor,
+        rows: Rows,
+        points: Tensor,
+        loss: Loss,
+        layer: str = LOGITS,
+        score_rest: bool = True,
+    ) -> Slope:
+        """As ``gradient``, but rows that do not need one may get zeros in its place."""
+        # Finding out which rows need one would stall a GPU for longer than it saves.
+        if not points.is_cpu or needed.all():
+            return self.gradient(rows, points, loss, layer)
+        pieces: list[tuple[Tensor, tuple[Tensor, ...]]] = []
+        if len(at := needed.nonzero()[:, 0]):
+            pieces.append((at, self.gradient(rows[at], points[at], loss, layer)))
+        if score_rest:
+            at = (~needed).nonzero()[:, 0]
+            output = self.look(points[at], layer)
+            pieces.append((at, (output.logits, loss(output, rows[at]))))
+        rows.forward_passes += self.draws * (needed | score_rest)
+        rows.backward_passes += self.draws * needed
+        slope = Slope(rows.full(0.0, self._classes), rows.full(0.0), torch.zeros_like(points))
+        for at, piece in pieces:
+            for whole, part in zip(slope, piece, strict=False):
+                whole.index_copy_(0, at, part)
+        return slope
+
+    def gradient(self, rows: Rows, points: Tensor, loss: Loss, layer: str = LOGITS) -> Slope:
+        """The loss at each point with its gradient, which is always finite."""
+
+        def draw(part: slice) -> Slope:
+            variable = points[part].detach().requires_grad_()
+            with torch.enable_grad():
+                output = self.output(variable, layer)
+                values = loss(output, rows if len(variable) == len(rows) else rows[part])
+                gradient = input_gradient(values.sum(), variable)
+            gradient = gradient.contiguous().nan_to_num(0, 0, 0)
+            return Slope(output.logits.detach(), values.detach(), gradient)
+
+        def work(part: slice) -> list[Tensor]:
+            return _mean([draw(part) for _ in range(self.draws)])
+
+        rows.forward_passes += self.draws
+        rows.backward_passes += self.draws
+        return Slope(*self.batching.map(len(points), work))
+
+    def _view(self, layer: str) -> tuple[FastCopy | None, Tap | None]:
+        if layer in (LOGITS, POOLED):
+            return self.fast, self._pooled if layer == POOLED else None
+        if layer not in self._named:
+            tap, fast = layer_tap(self._subject.layer(layer), layer), None
+            if self.fast:  # a new plan, which does not fold the tapped layer away
+                with torch.no_grad(), Tape() as tape, tap():
+                    self._forward(self._probe)
+                fast = FastCopy(tape, self.fast.dtype, self.batching.size)
+            self._named = {layer: (fast, tap)}
+        return self._named[layer]
+
+
+def _mean(draws: list) -> list[Tensor]:
+    if len(draws) == 1:
+        return list(draws[0])
+    return [torch.stack(values).mean(0) for values in zip(*draws, strict=True)]

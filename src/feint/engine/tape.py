@@ -1,0 +1,61 @@
+"""One recorded forward pass: which torch calls a model makes, and what feeds each."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+@dataclass(eq=False)
+class Call:
+    function: Callable
+    args: tuple
+    kwargs: dict[str, Any]
+    result: Tensor
+    users: list["Call"] = field(default_factory=list)
+
+    def sole_user(self, functions: frozenset) -> "Call | None":
+        """The call that alone reads this result, as its first argument, if it is one of these."""
+        if len(self.users) == 1 and self.users[0].function in functions:
+            user = self.users[0]
+            return user if user.args and user.args[0] is self.result else None
+        return None
+
+
+class Tape(TorchFunctionMode):
+    """Within this context, collects the calls that return a tensor.
+
+    Recording real calls, where a tracer would read code, works on any eager model.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self._makers: dict[int, Call] = {}
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if outputs := list(_tensors(result)):
+            call = Call(func, args, kwargs or {}, outputs[0])
+            for tensor in _tensors((args, kwargs)):
+                if id(tensor) in self._makers:
+                    self._makers[id(tensor)].users.append(call)
+            self._makers[id(outputs[0])] = call
+            self.calls.append(call)
+        return result
+
+    def is_constant(self, value: Any) -> bool:
+        """Whether the value was there before the pass, as weights are."""
+        return id(value) not in self._makers
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)

@@ -1,0 +1,1 @@
+"""``evaluate`` and ``minimize``: stream the images, attack, verify and record."""

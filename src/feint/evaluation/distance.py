@@ -1,0 +1,228 @@
+"""The smallest change that fools the model, for each image."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from feint.attacks import minimal
+from feint.data import ImageSet, Reading
+from feint.data.labels import as_labels
+from feint.engine import Case, Goal, Plan
+from feint.errors import FeintError, unknown
+from feint.evaluation.export import export_png, gallery
+from feint.evaluation.results import Minimization
+from feint.evaluation.session import Finished, Options, Session, open_session
+from feint.evaluation.statistics import wilson_interval
+from feint.geometry.batch import LEVELS, quantize, to_bytes
+from feint.geometry.quality import MEASURES, measure
+from feint.runs.journal import Record
+from feint.runs.writing import write_gallery, write_records
+
+_STAGE = "search"
+
+
+@dataclass(frozen=True)
+class Request:
+    attack: minimal.MinimalAttack
+    distance: str | None = None
+    targeted: bool = False
+    targets: Any = None
+    confidence: float = 0.0
+    mask: Any = None
+
+    def task(self) -> minimal.Task:
+        attack, distance = self.attack, (self.distance or self.attack.distances[0]).lower()
+        if distance not in minimal.DISTANCES:
+            raise unknown("distance", distance, minimal.DISTANCES)
+        if distance not in attack.distances:
+            raise FeintError(
+                f"{attack.name} minimises {attack.distances[0]}; for {distance} use the attack auto."
+            )
+        if not 0 <= self.confidence < math.inf:
+            raise FeintError(f"The confidence must be zero or more, not {self.confidence}.")
+        if self.mask is not None and not attack.takes_mask:
+            raise FeintError(f"{attack.name} takes no mask; use auto or aho-lambda.")
+        targeted = self.targeted or self.targets is not None
+        return minimal.Task(Goal(targeted, float(self.confidence)), distance)
+
+
+def minimize(model: Any, images: Any, labels: Any, request: Request, options: Options) -> Minimization:
+    task, masks = request.task(), _as_masks(request.mask)
+    settings = {
+        "attack": {"name": request.attack.name, **request.attack.values()},
+        "distance": task.distance,
+        "targeted": task.goal.targeted,
+        "confidence": task.goal.confidence,
+        "mask": None if masks is None else hashlib.sha256(masks.numpy().tobytes()).hexdigest(),
+    }
+
+    def prepare(data: ImageSet) -> ImageSet:
+        if task.distance == "ciede2000" and data.shape[0] not in (1, 3):
+            raise FeintError("CIEDE2000 needs RGB or grey images; use the distance l2 or linf.")
+        _check_masks(masks, data)
+        stated = data.targets if request.targets is None else _targets(request.targets, data)
+        return replace(data, load=lambda index: _on_grid(data.load(index)), targets=stated)
+
+    with open_session(
+        "minimize", model, images, labels, options, settings, request.attack.steps, prepare
+    ) as session:
+        if session.folder and session.folder.finished:
+            return Minimization.stored(session).beside(images)
+        return _Search(session, request.attack, task, masks).result().beside(images)
+
+
+class _Search:
+    def __init__(
+        self,
+        session: Session,
+        attack: minimal.MinimalAttack,
+        task: minimal.Task,
+        masks: Tensor | None,
+    ) -> None:
+        self.session, self.attack, self.task, self.masks = session, attack, task, masks
+        self.labels, self.predictions = session.classify()
+        self.classes = self._choose_targets() if task.goal.targeted else self.labels
+        self.records = session.attack(
+            str(attack), range(session.count), self.classes, self._plan, self._finish, _STAGE
+        )
+
+    def result(self) -> Minimization:
+        session = self.session
+        table = self._table()
+        summary = session.summary(self._summary(table))
+        if session.folder is None:
+            return Minimization(summary, table, self._example, session.data)
+        found = [index for index, record in self.records.items() if record["success"]]
+        session.stage("export", found, self._export)
+        if session.team.leads:
+            changed = [index for index in found if self.records[index]["l0"]]
+            write_gallery(session.folder.path, gallery(session.data, changed, self._pixels, {}))
+            write_records(session.folder.path, table)
+            session.folder.finish(summary)
+        session.team.wait()
+        return Minimization.stored(session)
+
+    def _choose_targets(self) -> np.ndarray:
+        """The given classes, or else a seeded wrong one for each image."""
+        session = self.session
+        if session.labels.targets is not None:
+            return session.labels.targets[: session.count]
+        keys = (session.key(session.data.read([i])[0]) for i in range(session.count))
+        shifts = [np.random.default_rng(key).integers(1, session.engine.classes) for key in keys]
+        return (self.labels + shifts) % session.engine.classes
+
+    def _plan(self, case: Case) -> Plan:
+        engine, goal = self.session.engine, self.task.goal
+        if (self.predictions[case.index] == case.label) == goal.targeted:
+            label = torch.tensor([case.label], device=case.image.device)
+            verdict = engine.verifier.judge(case.image[None], label, goal)
+            if verdict.met:
+                case.adversarial, case.notes["prediction"] = case.image, int(verdict.prediction)
+                return
+        if self.masks is not None:
+            mask = self.masks[case.index if len(self.masks) > 1 else 0]
+            case.mask = mask.to(case.image.device).expand_as(case.image)
+        yield from self.attack.plan(case, self.task, engine)
+
+    def _finish(self, case: Case) -> tuple[Record, Tensor | None]:
+        if case.adversarial is None:
+            return {"success": False}, None
+        measures = measure(case.image[None], case.adversarial[None])
+        record = case.notes | {name: value.item() for name, value in measures.items()}
+        return record | {"success": True}, to_bytes(case.adversarial)
+
+    def _pixels(self, index: int) -> Tensor:
+        return self.session.journal.image(_STAGE, index).view(self.session.data.shape) / LEVELS
+
+    def _example(self, index: int) -> Tensor | None:
+        return self._pixels(index) if self.records[index]["success"] else None
+
+    def _export(self, batches: Iterator[tuple[Sequence[int], Tensor]]) -> Iterator[list[Finished]]:
+        assert self.session.folder
+        for indices, _ in batches:
+            for index in indices:
+                export_png(self.session.folder.path, index, self._pixels(index))
+            yield [(index, {}, None) for index in indices]
+
+    def _table(self) -> pa.Table:
+        def column(key: str, kind: Callable[[], pa.DataType]) -> pa.Array:
+            return pa.array([record.get(key) for record in self.records.values()], kind())
+
+        targets = self.classes if self.task.goal.targeted else [None] * len(self.classes)
+        return pa.table(
+            self.session.columns(self.labels, self.predictions)
+            | {"target": pa.array(targets, pa.int64()), "success": column("success", pa.bool_)}
+            | {"adversarial_prediction": column("prediction", pa.int64)}
+            | {name: column(name, pa.int64 if name == "l0" else pa.float64) for name in MEASURES}
+            | {name: column(name, pa.int64) for name in ("forward_passes", "backward_passes")}
+        )
+
+    def _summary(self, table: pa.Table) -> dict[str, Any]:
+        correct = self.labels == self.predictions
+        fooled = correct & table["success"].to_numpy()
+        attacked, successes = int(correct.sum()), int(fooled.sum())
+
+        def over_successes(average: Callable) -> dict[str, float | None]:
+            columns = {name: table[name].to_numpy()[fooled] for name in MEASURES}
+            finite = {name: values[np.isfinite(values)] for name, values in columns.items()}
+            return {k: float(average(v)) if len(v) else None for k, v in finite.items()}
+
+        return {
+            "attack": str(self.attack),
+            "clean_accuracy": attacked / len(correct),
+            "clean_interval": wilson_interval(attacked, len(correct)),
+            "robust_accuracy": (attacked - successes) / len(correct),
+            "wrong_to_begin_with": len(correct) - attacked,
+            "attacked": attacked,
+            "successes": successes,
+            "success_rate": successes / attacked if attacked else None,
+            "success_interval": wilson_interval(successes, attacked),
+            "means": over_successes(np.mean),
+            "medians": over_successes(np.median),
+            "forward_passes": int(table["forward_passes"].to_numpy().sum()),
+            "backward_passes": int(table["backward_passes"].to_numpy().sum()),
+        }
+
+
+def _on_grid(image: Tensor) -> Tensor:
+    return image if image.dtype == torch.uint8 else quantize(image)
+
+
+def _targets(targets: Any, data: ImageSet) -> list[int | str]:
+    """One class for all images, or one for each, numbered as the model numbers them."""
+    single = np.ndim(targets.cpu() if isinstance(targets, Tensor) else targets) == 0
+    stated = as_labels(targets, 1 if single else len(data)) or []
+    stated = [x + data.first_label if isinstance(x, int) else x for x in stated]
+    return stated * len(data) if single else stated
+
+
+def _as_masks(mask: Any) -> Tensor | None:
+    """Bool (N, C, H, W), where N and C may be 1."""
+    if mask is None:
+        return None
+    if isinstance(mask, str | PathLike):
+        return Reading(channels=1).decode(Path(mask).read_bytes(), str(mask))[None] > 127
+    masks = torch.as_tensor(mask).cpu()
+    if not 2 <= masks.ndim <= 4 or not ((masks == 0) | (masks == 1)).all():
+        raise FeintError("A mask holds only 0 and 1, in shape (H, W), (C, H, W) or (N, C, H, W).")
+    return masks.bool().reshape(*[1] * (4 - masks.ndim), *masks.shape)
+
+
+def _check_masks(masks: Tensor | None, data: ImageSet) -> None:
+    if masks is not None and (
+        len(masks) not in (1, len(data))
+        or masks.shape[1] not in (1, data.shape[0])
+        or masks.shape[2:] != data.shape[1:]
+    ):
+        raise FeintError(
+            f"The mask has shape {tuple(masks.shape)} but the images {(len(data), *data.shape)}."
+        )

@@ -1,0 +1,139 @@
+"""What ``evaluate`` and ``minimize`` return."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from feint.data import ImageSet
+from feint.evaluation.session import Session
+from feint.runs import load_run
+
+Example = Callable[[int], Tensor | None]
+
+
+@dataclass(repr=False)
+class Result:
+    summary: dict[str, Any]
+    """The contents of ``summary.json``."""
+    records: pa.Table
+    """One row for each image."""
+    example: Example
+    """The adversarial image found for one index, or None."""
+    data: ImageSet
+    path: Path | None = None
+    """The run folder, if one was written."""
+    device: torch.device = field(default=torch.device("cpu"))
+
+    @classmethod
+    def stored(cls, session: Session) -> Self:
+        assert session.folder
+        run = load_run(session.folder.path)
+        return cls(run.summary, run.records, run.adversarial, session.data, run.path)
+
+    def beside(self, images: Any) -> Self:
+        """Put the tensors where the caller's are, and copy those before they can change."""
+        if isinstance(images, Tensor):
+            self.device = images.device
+        if hasattr(images, "shape"):
+            _ = self.adversarial
+        return self
+
+    @cached_property
+    def adversarial(self) -> Tensor:
+        """Float (N, C, H, W): the example found for each image, or else the clean image."""
+        images = torch.empty(len(self.records), *self.data.shape)
+        for index in range(len(images)):
+            example = self.example(index)
+            images[index] = self.data.read([index])[0] if example is None else example
+        return images.to(self.device)
+
+    @property
+    def findings(self) -> list[str]:
+        """Reasons to distrust the figure, each with what was done and what to do next."""
+        return self.summary["findings"]
+
+    @property
+    def clean_accuracy(self) -> float:
+        return self.summary["clean_accuracy"]
+
+    @property
+    def correct(self) -> Tensor:
+        """Bool (N,): classified correctly before any attack."""
+        return self.column("correct")
+
+    @property
+    def forward_passes(self) -> Tensor:
+        return self.column("forward_passes")
+
+    @property
+    def backward_passes(self) -> Tensor:
+        return self.column("backward_passes")
+
+    def column(self, name: str) -> Tensor:
+        """A numeric column of the records. Missing values are NaN."""
+        return torch.tensor(self.records[name].to_numpy(), device=self.device)
+
+
+class Evaluation(Result):
+    """With several budgets, all but ``curve`` describe the largest."""
+
+    @property
+    def robust(self) -> Tensor:
+        """Bool (N,): right on the clean image and on everything tried."""
+        return self.column("robust")
+
+    @property
+    def robust_accuracy(self) -> float:
+        return self.summary["robust_accuracy"]
+
+    @property
+    def robust_interval(self) -> tuple[float, float]:
+        """The 95% interval for having drawn these images and not others."""
+        low, high = self.summary["robust_interval"]
+        return low, high
+
+    @property
+    def curve(self) -> dict[float, float]:
+        """Robust accuracy at each budget."""
+        return {point["eps"]: point["robust_accuracy"] for point in self.summary["curve"]}
+
+    def __repr__(self) -> str:
+        return (
+            f"Evaluation(images={len(self.records)}, clean_accuracy={self.clean_accuracy:.4f}, "
+            f"robust_accuracy={self.robust_accuracy:.4f}, findings={self.findings})"
+        )
+
+
+class Minimization(Result):
+    @property
+    def success(self) -> Tensor:
+        """Bool (N,): the returned 8-bit image meets the goal."""
+        return self.column("success")
+
+    @property
+    def success_rate(self) -> float | None:
+        """Among the images that the model had right; None if there were none."""
+        return self.summary["success_rate"]
+
+    @property
+    def distance(self) -> Tensor:
+        """(N,) in the distance that was minimised; NaN where the attack failed."""
+        name = self.summary["settings"]["distance"]
+        return self.column("c2" if name == "ciede2000" else name)
+
+    @property
+    def means(self) -> dict[str, float | None]:
+        """L0, L2, L∞, C2, SSIM and PSNR over the successes that ``success_rate`` counts."""
+        return self.summary["means"]
+
+    def __repr__(self) -> str:
+        return (
+            f"Minimization(images={len(self.records)}, success_rate={self.success_rate}, "
+            f"means={self.means}, findings={self.findings})"
+        )

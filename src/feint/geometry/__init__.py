@@ -1,0 +1,1 @@
+"""Distances between images, and the sets that attacks search in."""

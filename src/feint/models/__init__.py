@@ -1,0 +1,6 @@
+"""Classifiers from hubs, files and checkpoints, each taking pixels in [0, 1]."""
+
+from feint.models.classifier import Card, Classifier, fingerprint
+from feint.models.loading import load_model
+
+__all__ = ["Card", "Classifier", "fingerprint", "load_model"]

@@ -1,0 +1,109 @@
+"""Works out which kind of model it was given."""
+
+import importlib.util
+import re
+import sys
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from feint.errors import FeintError, one_line, unknown
+from feint.models.checkpoints import load_checkpoint
+from feint.models.classifier import Card, Classifier, Normalization
+from feint.models.hub import load_hub
+
+_WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
+
+
+def load_model(
+    model: str | PathLike[str] | nn.Module,
+    arch: str | None = None,
+    normalization: Normalization | None = None,
+    size: tuple[int, int] | None = None,
+) -> Classifier:
+    """A module, a hub name, ``file.py:function``, a training folder, or a checkpoint.
+
+    ``normalization`` is the (mean, std) that the network expects its input to be standardised
+    with, and ``size`` the (height, width) that it takes. Both override what the source says.
+    """
+    if isinstance(model, Classifier):
+        loaded = model
+    elif isinstance(model, nn.Module):
+        loaded = Classifier(model, Card(type(model).__name__))
+    elif isinstance(model, str | PathLike):
+        # Building a network draws its initial weights from the global generator.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            loaded = _load(str(model), arch, normalization).eval()
+    else:
+        raise FeintError(f"The model must be an nn.Module or a name, not {type(model).__name__}.")
+    card = loaded.card
+    if size is not None and size != card.size:
+        card = replace(card, size=size, resize=None)
+    return Classifier(loaded.network, card, normalization or loaded.normalization)
+
+
+def names_code(name: str) -> bool:
+    return re.search(r"\.py(:\w*)?$", name) is not None
+
+
+def from_code(name: str) -> nn.Module:
+    """Call ``file.py:function``."""
+    file, function = _split(name)
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise FeintError(f"The model file {file} does not exist.")
+    if not function:
+        raise FeintError(f"Name the function that returns the model, as in {file}:build.")
+    spec = importlib.util.spec_from_file_location(f"feint_model_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # so that it can import its neighbours
+    try:
+        spec.loader.exec_module(module)
+        if not hasattr(module, function):
+            own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == spec.name]
+            raise unknown(f"function in {file} called", function, own)
+        found = getattr(module, function)
+        network = found if isinstance(found, nn.Module) else found()
+    except FeintError:
+        raise
+    except Exception as error:
+        raise FeintError(f"{name} raised {type(error).__name__}: {one_line(error)}.") from error
+    finally:
+        sys.path.remove(str(path.parent))
+    if not isinstance(network, nn.Module):
+        raise FeintError(f"{name} returned {type(network).__name__}, not an nn.Module.")
+    return network
+
+
+def _split(name: str) -> list[str]:
+    return re.split(r"(?<=\.py):?(?=\w*$)", name, maxsplit=1)
+
+
+def _load(name: str, arch: str | None, normalization: Normalization | None) -> Classifier:
+    if names_code(name):
+        network = from_code(name)
+        loaded = network if isinstance(network, Classifier) else Classifier(network, Card(name))
+        file, function = _split(name)
+        code = function + Path(file).expanduser().read_text(encoding="utf-8")
+        loaded.card = replace(loaded.card, name=name, code=code)
+        return loaded
+    path = Path(name).expanduser()
+    if (path / "best.safetensors").is_file():
+        path = path / "best.safetensors"
+    if path.is_file():
+        own = from_code(arch) if arch and names_code(arch) else None
+        loaded = load_checkpoint(path, arch, own, normalization)
+        loaded.card = replace(loaded.card, name=name)
+        return loaded
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(_WEIGHT_SUFFIXES)
+    if (path / "config.json").is_file() or (on_hub and not path.exists()):
+        return load_hub(name)
+    raise FeintError(
+        f"There is no model at {name}; give a hub name such as timm/resnet18.a1_in1k, "
+        "file.py:function, a folder written by feint train, or a checkpoint with --arch."
+    )

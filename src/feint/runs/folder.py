@@ -1,0 +1,118 @@
+"""Claims a folder for one run, so that nothing else is overwritten or mixed into it."""
+
+import hashlib
+import json
+import platform
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from feint.errors import FeintError
+from feint.runs.atomic import write_json
+from feint.runs.run import FORMAT, SUMMARY, read_summary
+from feint.runs.team import Team
+from feint.version import __version__
+
+
+class RunFolder:
+    """``identity`` holds all that the result depends on: the kind of run, settings and hashes."""
+
+    def __init__(self, path: Path, identity: dict[str, Any], team: Team) -> None:
+        self.path, self.team = path, team
+        self.identity = json.loads(json.dumps({"format": FORMAT, **identity}))
+        self.progress = path / "progress"
+
+    @classmethod
+    def under(cls, parent: Path, label: str, identity: dict[str, Any], team: Team) -> "RunFolder":
+        """A folder named after the run, which the same run finds again."""
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+        words = re.sub(r"[^\w.]+", "-", re.split(r"[/\\:]", label.rstrip("/"))[-1])[:40]
+        return cls(parent / f"{identity['kind']}-{words}-{digest}", identity, team)
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / SUMMARY).is_file()
+
+    @contextmanager
+    def claimed(self) -> Iterator["RunFolder"]:
+        with ExitStack() as locks:
+            if self.team.leads:
+                self._check()  # before the lock file is made in what may be someone else's folder
+                locks.enter_context(exclusive(self.path / ".lock"))
+                self._check()
+                if not self.finished:
+                    write_json(self.progress / "identity.json", self._unfinished_identity())
+            self.team.wait()
+            yield self
+            self.team.wait()
+            if self.team.leads and self.finished:
+                shutil.rmtree(self.progress, ignore_errors=True)
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        """The summary is written last: a folder that has one is complete."""
+        write_json(self.path / SUMMARY, summary)
+
+    def _unfinished_identity(self) -> dict[str, Any]:
+        # Another release's attacks may keep other state, so its progress cannot be continued.
+        return self.identity | {"feint": __version__}
+
+    def _check(self) -> None:
+        marker = self.progress / "identity.json"
+        if self.finished:
+            ours, theirs = self.identity, read_summary(self.path)
+        elif marker.is_file():
+            ours, theirs = self._unfinished_identity(), json.loads(marker.read_bytes())
+        elif self.path.is_file() or any(
+            not file.name.startswith(".") and not file.is_dir() for file in self.path.rglob("*")
+        ):
+            raise FeintError(f"{self.path} already holds other files; choose another --out.")
+        else:
+            return
+        if difference := _first_difference(ours, theirs):
+            raise FeintError(
+                f"{self.path} holds a different run (its {difference} differs); "
+                "choose another --out or delete it."
+            )
+
+
+@contextmanager
+def exclusive(lock: Path) -> Iterator[None]:
+    """The operating system frees this lock when its holder dies."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise FeintError(f"Another process is writing to {lock.parent}.") from None
+    with held:
+        yield
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "numpy")}
+    return {"feint": __version__, "python": platform.python_version(), **libraries}
+
+
+def _first_difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
+    for key, value in ours.items():
+        if isinstance(value, dict) and isinstance(theirs.get(key), dict):
+            if difference := _first_difference(value, theirs[key]):
+                return difference
+        elif key == "model_response":
+            if not _close(value, theirs.get(key) or []):
+                return "model's output"
+        elif value != theirs.get(key):
+            return key
+    return None
+
+
+def _close(ours: list[float], theirs: list[float]) -> bool:
+    """Equal but for the rounding that differs between machines."""
+    slack = 2e-3 * max(map(abs, ours), default=0)
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(abs(a - b) <= slack for a, b in pairs)

@@ -1,0 +1,97 @@
+"""The crash-safe record of a run in progress: one SQLite file for each worker."""
+
+import errno
+import io
+import json
+import sqlite3
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS records (stage TEXT, image INTEGER, record TEXT);
+CREATE TABLE IF NOT EXISTS pixels (stage TEXT, image INTEGER, type TEXT, data BLOB);
+CREATE TABLE IF NOT EXISTS live (stage TEXT, state BLOB);
+CREATE UNIQUE INDEX IF NOT EXISTS record_key ON records (stage, image);
+CREATE UNIQUE INDEX IF NOT EXISTS pixel_key ON pixels (stage, image);
+"""
+
+Record = dict[str, Any]
+
+
+class Journal:
+    """Writes to this worker's file and reads from all. Without a folder, the file is temporary."""
+
+    def __init__(self, folder: Path | None = None, rank: int = 0) -> None:
+        self.folder = folder
+        self._name = f"worker-{rank}.sqlite"
+        self._files: dict[str, sqlite3.Connection] = {}
+        self.close = weakref.finalize(self, _close, self._files)
+        with _as_os_error():
+            self._own = self._open(self._name)
+
+    def add(self, stage: str, index: int, record: Record, image: Tensor | None = None) -> None:
+        with _as_os_error():
+            if image is not None:
+                pixels = image.cpu().numpy()
+                row = stage, index, pixels.dtype.str, pixels.tobytes()
+                self._own.execute("INSERT INTO pixels VALUES (?, ?, ?, ?)", row)
+            text = json.dumps(record)
+            self._own.execute("INSERT INTO records VALUES (?, ?, ?)", (stage, index, text))
+
+    def commit(self, stage: str, live: dict[int, dict]) -> None:
+        """Make the records durable, together with the state of the images still under attack."""
+        with _as_os_error():
+            self._own.execute("DELETE FROM live")
+            if live:
+                torch.save(live, state := io.BytesIO())
+                self._own.execute("INSERT INTO live VALUES (?, ?)", (stage, state.getbuffer()))
+            self._own.commit()
+
+    def records(self, stage: str) -> dict[int, Record]:
+        rows = self._query("SELECT image, record FROM records WHERE stage = ?", stage)
+        return {index: json.loads(record) for index, record in sorted(rows)}
+
+    def live(self, stage: str, device: torch.device) -> dict[int, dict]:
+        rows = self._query("SELECT state FROM live WHERE stage = ?", stage)
+        states = [torch.load(io.BytesIO(state), device, weights_only=True) for (state,) in rows]
+        return {index: saved for state in states for index, saved in state.items()}
+
+    def image(self, stage: str, index: int) -> Tensor:
+        """The stored pixels, flat."""
+        query = "SELECT type, data FROM pixels WHERE stage = ? AND image = ?"
+        rows = (row for file in self._files.values() for row in file.execute(query, (stage, index)))
+        dtype, data = next(rows)
+        return torch.from_numpy(np.frombuffer(data, dtype).copy())
+
+    def _query(self, query: str, stage: str) -> list[tuple]:
+        with _as_os_error():
+            for path in sorted(self.folder.glob("worker-*.sqlite")) if self.folder else ():
+                if path.name not in self._files:
+                    self._open(path.name)
+            return [row for file in self._files.values() for row in file.execute(query, (stage,))]
+
+    def _open(self, name: str) -> sqlite3.Connection:
+        path = self.folder / name if self.folder else ""
+        self._files[name] = file = sqlite3.connect(path, timeout=600, check_same_thread=False)
+        file.executescript(_SCHEMA)
+        return file
+
+
+def _close(files: dict[str, sqlite3.Connection]) -> None:
+    for file in files.values():
+        file.close()
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise OSError(errno.EIO, f"Could not record progress: {error}") from error

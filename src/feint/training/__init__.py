@@ -1,0 +1,1 @@
+"""One training loop, and the defences that plug into it."""

@@ -1,0 +1,58 @@
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from feint.settings import within
+from feint.training.defenses.base import Defense
+from feint.training.learner import Learner
+
+_ENTROPY, _ROUNDS = 0.01, 100
+
+
+def transport_plan(cost: Tensor, tolerance: float = 0.1, rounds: int = _ROUNDS) -> Tensor:
+    """Sinkhorn's plan between two uniform batches. Gradients flow through the iterations."""
+    u = v = cost.new_zeros(len(cost))
+
+    def plan() -> Tensor:
+        return ((u[:, None] + v - cost) / _ENTROPY).exp()
+
+    def correction(mass: Tensor) -> Tensor:
+        return -_ENTROPY * (math.log(len(cost)) + (mass + 1e-6).log())
+
+    for _ in range(rounds):
+        change = correction(plan().sum(1))
+        u = u + change
+        v = v + correction(plan().sum(0))
+        if change.abs().sum() < tolerance:
+            break
+    return plan()
+
+
+def transport_distance(clean: Tensor, shifted: Tensor) -> Tensor:
+    similarity = F.normalize(clean, eps=1e-6) @ F.normalize(shifted, eps=1e-6).T
+    # In float32 most of the plan would be subnormal numbers, which are very slow.
+    cost = (1 - similarity).clamp_min(0).double()
+    return (transport_plan(cost) * cost).sum()
+
+
+@dataclass(frozen=True)
+class FeatureScattering(Defense):
+    """Training on a batch pushed away from itself, with smoothed labels (Zhang and Wang 2019)."""
+
+    name = "fs"
+    batch_size = 60
+
+    smoothing: float = within(0.5, 0, 1)
+
+    def loss(self, learner: Learner, images: Tensor, labels: Tensor) -> Tensor:
+        with learner.crafting():
+            clean = learner.look(images).logits
+            examples = learner.attack_jointly(
+                lambda shifted: transport_distance(clean, shifted), images, learner.noisy(images)
+            )
+        soft = torch.full_like(clean, self.smoothing / (clean.shape[1] - 1))
+        soft.scatter_(1, labels[:, None], 1 - self.smoothing)
+        return F.cross_entropy(learner.logits(examples), soft)

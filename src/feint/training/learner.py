@@ -1,0 +1,77 @@
+"""The network in training, as a defence sees it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from feint.attacks.bounded.pgd import ascend
+from feint.engine import Output, Rows, start_engine
+from feint.engine.diagnosis import input_gradient
+from feint.engine.oracle import Loss
+from feint.engine.subject import Subject
+from feint.engine.taps import LOGITS
+from feint.geometry.threat import Threat
+
+
+class Learner:
+    """Updates run in training mode. Examples are crafted in eval mode, on the fast copy."""
+
+    def __init__(self, model: nn.Module, threat: Threat, probe: Tensor, precision: str) -> None:
+        self.model, self.threat = model, threat
+        with torch.no_grad():
+            self.engine = start_engine(Subject(model.eval()), probe, precision)
+        self._oracle = self.engine.oracle
+        self._mixed = self._oracle.fast is not None and self._oracle.fast.dtype == torch.bfloat16
+        model.train()
+
+    def logits(self, images: Tensor) -> Tensor:
+        """A training-mode pass that the update will differentiate."""
+        if self._oracle.fast is not None:
+            images = images.contiguous(memory_format=torch.channels_last)
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self._mixed):
+            return self.engine.subject(images)
+
+    @contextmanager
+    def crafting(self) -> Iterator[None]:
+        """The methods below work within this context, on the weights as they are now."""
+        self.model.eval()
+        if self._oracle.fast:
+            self._oracle.fast.refresh()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.train()
+
+    def look(self, images: Tensor, layer: str = LOGITS) -> Output:
+        return self._oracle.look(images, layer)
+
+    def noisy(self, images: Tensor) -> Tensor:
+        """A uniform start in the ball, not yet clipped to [0, 1]."""
+        return images + torch.empty_like(images).uniform_(-self.threat.eps, self.threat.eps)
+
+    def attack(
+        self, loss: Loss, rows: Rows, start: Tensor, steps: int, size: float, layer: str = LOGITS
+    ) -> Tensor:
+        """Ascend a per-image loss. ``size`` is a share of the budget."""
+        rows.forward_passes, rows.backward_passes = rows.full(0), rows.full(0)
+
+        def gradient(points: Tensor) -> Tensor:
+            return self._oracle.gradient(rows, points, loss, layer).gradient
+
+        return ascend(gradient, start, rows.clean, self.threat, steps, size * self.threat.eps)
+
+    def attack_jointly(
+        self, loss: Callable[[Tensor], Tensor], clean: Tensor, start: Tensor
+    ) -> Tensor:
+        """One full step up a loss that ties the logits of the whole batch together."""
+
+        def gradient(points: Tensor) -> Tensor:
+            variable = points.detach().requires_grad_()
+            with torch.enable_grad():
+                value = loss(self._oracle.output(variable).logits)
+                return input_gradient(value, variable).nan_to_num(0, 0, 0)
+
+        return ascend(gradient, start, clean, self.threat, 1, self.threat.eps)

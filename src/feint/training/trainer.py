@@ -1,0 +1,97 @@
+"""The training loop."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from feint.attacks import losses
+from feint.engine import Rows
+from feint.errors import FeintError
+from feint.runs import Team
+from feint.training.batches import Batches
+from feint.training.defenses import Defense
+from feint.training.learner import Learner
+from feint.training.recipe import Recipe
+
+_STEPS_PER_LOOK = 8
+_SCORING_STEPS, _SCORING_BATCH = 10, 128
+
+
+class _Objective(nn.Module):
+    """A defence's whole loss as one forward pass, which is what DDP expects."""
+
+    def __init__(self, learner: Learner, defense: Defense) -> None:
+        super().__init__()
+        self.model, self._learner, self._defense = learner.model, learner, defense
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self._defense.loss(self._learner, images, labels)
+
+
+class Trainer:
+    def __init__(
+        self, learner: Learner, defense: Defense, recipe: Recipe, batches: Batches, team: Team
+    ) -> None:
+        self._learner, self._recipe, self._batches, self._team = learner, recipe, batches, team
+        self._objective: nn.Module = _Objective(learner, defense)
+        if team.size > 1:
+            self._objective = DistributedDataParallel(self._objective)
+        self.optimizer = torch.optim.SGD(
+            [parameter for parameter in learner.model.parameters() if parameter.requires_grad],
+            lr=recipe.rate(0),
+            momentum=recipe.momentum,
+            weight_decay=recipe.weight_decay,
+            fused=True,
+        )
+
+    def step(self, images: Tensor, labels: Tensor) -> Tensor:
+        with torch.enable_grad():
+            loss = self._objective(images, labels)
+            loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+    def epoch(self, number: int, seed: int, advance: Callable[[int], None]) -> dict[str, float]:
+        """Train for one epoch, counted from 0, and score it on the held-out images."""
+        # Seeded anew each epoch, so that a continued run repeats an unbroken one.
+        key = np.random.SeedSequence([seed, number, self._team.rank])
+        torch.manual_seed(int(key.generate_state(1)[0]))
+        steps, total = len(self._batches), torch.zeros((), device=self._learner.engine.subject.device)
+        for step, batch in enumerate(self._batches.epoch(number, self._team), 1):
+            rate = self._recipe.rate(number + (step - 1) / steps)
+            self.optimizer.param_groups[0]["lr"] = rate
+            total += self.step(*batch)
+            if (step % _STEPS_PER_LOOK == 0 or step == steps) and not math.isfinite(total):
+                raise _diverged(number, rate)
+            advance(step)
+        if not all(weight.isfinite().all() for weight in self._learner.model.state_dict().values()):
+            raise _diverged(number, rate)
+        return {"epoch": number + 1, "lr": rate, "loss": float(total) / steps, **self._score()}
+
+    def _score(self) -> dict[str, float]:
+        """Accuracy when clean and under ten steps on the margin, which label smoothing cannot fool."""
+        learner, held_out, counts = self._learner, self._batches.held_out, np.zeros(2)
+        predict = learner.engine.verifier.predict
+        with learner.crafting():
+            for start in range(0, len(held_out), _SCORING_BATCH):
+                images, labels = self._batches.read(held_out[start : start + _SCORING_BATCH])
+                if not len(right := (predict(images) == labels).nonzero()[:, 0]):
+                    continue
+                rows = Rows(clean=images[right], label=labels[right])
+                noisy = learner.noisy(rows.clean).clamp_(0, 1)
+                attacked = learner.attack(losses.negative_margin, rows, noisy, _SCORING_STEPS, 0.25)
+                counts += len(right), int((predict(attacked) == rows.label).sum())
+        clean, robust = self._team.share((counts / len(held_out)).tolist())
+        return {"clean_accuracy": clean, "robust_accuracy": robust}
+
+
+def _diverged(epoch: int, rate: float) -> FeintError:
+    return FeintError(
+        f"Training diverged in epoch {epoch + 1}: its numbers are no longer finite; "
+        f"start again with --lr below {rate:g}."
+    )
