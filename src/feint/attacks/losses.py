@@ -46,5 +46,5 @@ def logit_direction(output: Output, rows: Rows) -> Tensor:
     return (output.logits * rows.direction).sum(1)
 
 
-def cosine_decay(first: Tensor | float, last: Tensor | float, rows: Rows) -> Tensor:
-    return last + (first - last) * (1 + torch.cos(math.pi * rows.step / rows.steps)) / 2
+def cosine_decay(first: float, last: float, step: Tensor, steps: Tensor) -> Tensor:
+    return last + (first - last) * (1 + torch.cos(math.pi * step / steps)) / 2

@@ -1,7 +1,7 @@
 """Probes a model and puts the engine together around it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -31,7 +31,13 @@ class Engine:
     verifier: Verifier
     classes: int
     differentiable: bool
-    findings: list[str] = field(default_factory=list)
+    random: bool
+    findings: list[str]
+
+    @property
+    def rounded(self) -> bool:
+        """Whether the oracle works in less than float32."""
+        return self.oracle.fast is not None and self.oracle.fast.dtype != torch.float32
 
     def description(self) -> dict[str, str | int]:
         """What the search runs on."""
@@ -77,16 +83,17 @@ def start_engine(
     if oracle.fast and len(probe) > 1 and probe.is_cpu:
         # The fast copy has shown that the model can take this layout, which is the faster one.
         verifier.layout = torch.channels_last
-    rounded = oracle.fast is not None and oracle.fast.dtype != torch.float32
-    return Engine(
+    engine: Engine = Engine(
         subject,
         oracle,
-        cache(lambda: oracle_in([torch.float32]) if rounded else oracle),
+        cache(lambda: oracle_in([torch.float32]) if engine.rounded else oracle),
         verifier,
         classes=diagnosis.sample.logits.shape[1],
         differentiable=diagnosis.differentiable,
+        random=diagnosis.random,
         findings=diagnosis.findings,
     )
+    return engine
 
 
 def _adopt(oracle: Oracle, fast: FastCopy, diagnosis: Diagnosis, probe: Tensor) -> bool:

@@ -21,9 +21,11 @@ from feint.errors import FeintError, unknown
 from feint.evaluation.export import export_png, gallery
 from feint.evaluation.results import Minimization
 from feint.evaluation.session import Finished, Options, Session, open_session
-from feint.evaluation.statistics import wilson_interval
+from feint.runs.statistics import wilson_interval
 from feint.geometry.batch import LEVELS, quantize, to_bytes
 from feint.geometry.quality import MEASURES, measure
+from feint.evaluation.survival import survival, transfer
+from feint.models import Classifier, fingerprint
 from feint.runs.journal import Record
 from feint.runs.writing import write_gallery, write_records
 
@@ -38,6 +40,8 @@ class Request:
     targets: Any = None
     confidence: float = 0.0
     mask: Any = None
+    survival: bool = False
+    transfer: Sequence[Classifier] = ()
 
     def task(self) -> minimal.Task:
         attack, distance = self.attack, (self.distance or self.attack.distances[0]).lower()
@@ -63,6 +67,8 @@ def minimize(model: Any, images: Any, labels: Any, request: Request, options: Op
         "targeted": task.goal.targeted,
         "confidence": task.goal.confidence,
         "mask": None if masks is None else hashlib.sha256(masks.numpy().tobytes()).hexdigest(),
+        "survival": request.survival,
+        "transfer": [fingerprint(other) for other in request.transfer],
     }
 
     def prepare(data: ImageSet) -> ImageSet:
@@ -77,30 +83,33 @@ def minimize(model: Any, images: Any, labels: Any, request: Request, options: Op
     ) as session:
         if session.folder and session.folder.finished:
             return Minimization.stored(session).beside(images)
-        return _Search(session, request.attack, task, masks).result().beside(images)
+        return _Search(session, request, masks).result().beside(images)
 
 
 class _Search:
     def __init__(
         self,
         session: Session,
-        attack: minimal.MinimalAttack,
-        task: minimal.Task,
-        masks: Tensor | None,
+        request: Request,
+        masks: Tensor | None
     ) -> None:
-        self.session, self.attack, self.task, self.masks = session, attack, task, masks
+        self.session, self.request, self.masks = session, request, masks
+        self.attack, self.task = request.attack, request.task()
         self.labels, self.predictions = session.classify()
-        self.classes = self._choose_targets() if task.goal.targeted else self.labels
+        self.classes = self._choose_targets() if self.task.goal.targeted else self.labels
         self.records = session.attack(
-            str(attack), range(session.count), self.classes, self._plan, self._finish, _STAGE
+            str(self.attack), range(session.count), self.classes, self._plan, self._finish, _STAGE
         )
 
     def result(self) -> Minimization:
         session = self.session
         table = self._table()
         summary = session.summary(self._summary(table))
+        result = Minimization(summary, table, self._example, session.data, session.model)
+        if session.team.leads:
+            summary["follow_ups"] = self._follow_ups(result)
         if session.folder is None:
-            return Minimization(summary, table, self._example, session.data)
+            return result
         found = [index for index, record in self.records.items() if record["success"]]
         session.stage("export", found, self._export)
         if session.team.leads:
@@ -110,6 +119,12 @@ class _Search:
             session.folder.finish(summary)
         session.team.wait()
         return Minimization.stored(session)
+
+    def _follow_ups(self, result: Minimization) -> list[dict[str, Any]]:
+        shares = survival(result) if self.request.survival else {}
+        for other in self.request.transfer:
+            shares[f"model {other.card.name}"] = transfer(result, other, self.session.engine.subject.device)
+        return [{"test": name, "fooled": s.fooled, "total": s.total} for name, s in shares.items()]
 
     def _choose_targets(self) -> np.ndarray:
         """The given classes, or else a seeded wrong one for each image."""

@@ -10,7 +10,7 @@ from feint.geometry.compression import encode
 from feint.runs.atomic import write_atomically
 from feint.runs.run import png_path
 
-_GALLERY_SIZE, _GALLERY_VALUES = 12, 1_700_000
+_GALLERY_SIZE, _GALLERY_VALUES = 12, 1_400_000
 
 
 def export_png(folder: Path, index: int, image: Tensor) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from feint.data import ImageSet
 from feint.evaluation.session import Session
+from feint.models import Classifier
 from feint.runs import load_run
 
 Example = Callable[[int], Tensor | None]
@@ -26,6 +27,7 @@ class Result:
     example: Example
     """The adversarial image found for one index, or None."""
     data: ImageSet
+    model: Classifier
     path: Path | None = None
     """The run folder, if one was written."""
     device: torch.device = field(default=torch.device("cpu"))
@@ -34,7 +36,7 @@ class Result:
     def stored(cls, session: Session) -> Self:
         assert session.folder
         run = load_run(session.folder.path)
-        return cls(run.summary, run.records, run.adversarial, session.data, run.path)
+        return cls(run.summary, run.records, run.adversarial, session.data, session.model, run.path)
 
     def beside(self, images: Any) -> Self:
         """Put the tensors where the caller's are, and copy those before they can change."""

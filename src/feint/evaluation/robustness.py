@@ -15,7 +15,7 @@ from feint.errors import FeintError
 from feint.evaluation.export import export_png, gallery
 from feint.evaluation.results import Evaluation
 from feint.evaluation.session import Finished, Options, Session, open_session
-from feint.evaluation.statistics import wilson_interval
+from feint.runs.statistics import wilson_interval
 from feint.geometry.threat import Threat
 from feint.runs.journal import Record
 from feint.runs.writing import write_exact_images, write_gallery, write_records
@@ -134,7 +134,7 @@ class _Contest:
             "curve": self._curve,
         }
         if session.folder is None:
-            return Evaluation(session.summary(summary), self._records({}), self._example, session.data)
+            return Evaluation(session.summary(summary), self._records({}), self._example, session.data, session.model)
         exported = session.stage("export", sorted(self._hits), self._export)
         if session.team.leads:
             path, hits = session.folder.path, sorted(self._hits)

@@ -63,6 +63,12 @@ class Threat:
         stride = each(size) if isinstance(size, Tensor) else size
         return self.project(self.steepest(gradient).mul_(stride).add_(points), clean)
 
+    def coast(
+        self, stepped: Tensor, points: Tensor, previous: Tensor, inertia: Tensor, clean: Tensor
+    ) -> Tensor:
+        """Blend a step from ``points`` with a repeat of the move that led there."""
+        return self.project(stepped.lerp(points.mul(2).sub_(previous), each(inertia)), clean)
+
     def noise(self, shape: torch.Size, rng: np.random.Generator) -> Tensor:
         """One image's change, uniform in the ball."""
         if self.norm == "linf":

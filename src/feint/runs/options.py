@@ -1,6 +1,6 @@
 """The options that every kind of run takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from os import PathLike
@@ -11,14 +11,13 @@ import numpy as np
 import torch
 
 from feint.errors import FeintError, unknown
+from feint.progress import Progress
 from feint.runs.folder import RunFolder
 from feint.runs.team import Team, launched_team
 from feint.settings import number
 
 PRECISIONS = ("auto", "float32")
 
-Progress = Callable[[str, int, int], None]
-"""Called with a stage's name, how much of it is done, and its total."""
 
 
 @dataclass(frozen=True)

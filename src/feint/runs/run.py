@@ -20,6 +20,7 @@ from feint.errors import FeintError
 
 FORMAT = 1
 SUMMARY, RECORDS, GALLERY = "summary.json", "records.parquet", "gallery.safetensors"
+REPORT = "report.html"
 
 
 def png_path(folder: Path, index: int) -> Path:

@@ -57,9 +57,9 @@ class AutoProjected(BallSearch):
         rows.update(gap > 0, halved=halve, checked_loss=rows.top_loss, rises=rows.full(0))
 
         stepped = self.threat.advance(rows.point, gradient, rows.size, rows.clean)
-        coasted = 2 * rows.point - rows.previous
-        blended = coasted.lerp(stepped, each(torch.where(rows.step > 0, 0.75, 1.0)))
-        rows.previous, rows.point = rows.point, self.threat.project(blended, rows.clean)
+        inertia = 0.25 * (rows.step > 0)
+        point = self.threat.coast(stepped, rows.point, rows.previous, inertia, rows.clean)
+        rows.previous, rows.point = rows.point, point
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from feint.engine import Case, Engine
+from feint.engine.taps import POOLED
 from feint.errors import FeintError
 
 _CACHE_BYTES = 2**28
@@ -27,6 +28,7 @@ class Guides:
         self._engine, self._read, self._labels = engine, read, labels
         self.indices = np.linspace(0, reach - 1, min(reach, _LARGEST_POOL)).round().astype(int)
         self._features: dict[tuple[str, int], Tensor] = {}
+        self._heads: dict[int, Tensor] = {}
 
     @staticmethod
     def reach(evaluated: int, available: int) -> int:
@@ -66,6 +68,28 @@ class Guides:
             self._features[key] = block
         return self._features[key][place % size]
 
+    def linear_head(self, samples: int) -> Tensor:
+        """The linear map from pooled features that best predicts the logits: (classes, features)."""
+        if samples not in self._heads:
+            rng, size = np.random.default_rng(0), self._engine.oracle.batching.size
+            outputs = []
+            for start in range(0, samples, size):
+                # Blends and noise make a few images span as many directions as many would.
+                first, second = (self.images(p) for p in rng.choice(len(self.indices), (2, size)))
+                noise = torch.from_numpy(rng.standard_normal(first.shape, np.float32) * 0.02)
+                blend = (first.lerp(second.flip(3), start / samples / 3) + noise.to(first)).clamp(0, 1)
+                outputs.append(self._engine.oracle.look(blend, POOLED))
+            logits, features = (torch.cat(o).nan_to_num(0, 0, 0).double() for o in zip(*outputs, strict=True))
+            self._heads[samples] = _ridge(features - features.mean(0), logits - logits.mean(0)).float()
+        return self._heads[samples]
+
     def _block(self, start: int) -> Tensor:
         stop = min(len(self.indices), start + self._engine.oracle.batching.size)
         return self.images(np.arange(start, stop))
+
+
+def _ridge(inputs: Tensor, outputs: Tensor) -> Tensor:
+    """Solved over the samples, of which there are few, rather than over the features."""
+    gram = inputs @ inputs.T
+    gram.diagonal().add_(1e-3 * gram.diagonal().mean() + 1e-30)
+    return torch.linalg.solve(gram, outputs).T @ inputs

@@ -42,7 +42,7 @@ class Projected(BallSearch):
         slope = engine.oracle.gradient_where(moving, rows, rows.point, self.loss, self.layer)
         margin = self.observe(rows, rows.point, slope.logits)
         point = self.threat.advance(rows.point, slope.gradient, self.step_size, rows.clean)
-        if self.loss is not losses.feature_similarity:
+        if self.loss in (losses.cross_entropy, losses.negative_margin):
             # Trust the gradient's promise as far as the last one was kept.
             kept = ((slope.loss - rows.last_loss) / rows.promised).clamp(0, 1)
             rows.last_loss, rows.promised = slope.loss, dot(slope.gradient, point - rows.point)

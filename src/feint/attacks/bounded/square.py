@@ -24,6 +24,8 @@ class SquareSearch(BallSearch):
     pace: float = 1.0
     """How many times faster than published the squares shrink."""
 
+    keeps = ("margin",)
+
     def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
         super().start(rows, rngs)
         shape, device = rows.clean.shape[1:], rows.clean.device

@@ -61,6 +61,6 @@ class _Descent(Shrinking):
 
         _, visibility = distance_gradient(partial(self.measure, rows), rows.point)
         gradient = visibility.addcmul_(each(rows.weight), slope.gradient).mul_(rows.mask)
-        size = cosine_decay(attack.step_size, attack.step_size * attack.last, rows)
+        size = cosine_decay(attack.step_size, attack.step_size * attack.last, rows.step, rows.steps)
         move = unit(gradient) if attack.normalize else gradient
         rows.point = rows.point.addcmul(each(size), move, value=-1).clamp_(0, 1)

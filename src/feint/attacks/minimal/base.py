@@ -58,7 +58,7 @@ class MinimalAttack(Settings):
     def plan(self, case: Case, task: Task, engine: Engine) -> Plan:
         outcomes = yield from self.search(case, task)
         rejected = _keep_closest(case, outcomes, task.goal, engine)
-        if rejected and case.adversarial is None and engine.precise() is not engine.oracle:
+        if rejected and case.adversarial is None and engine.rounded:
             outcomes = yield from self.search(case, replace(task, precise=True))
             _keep_closest(case, outcomes, task.goal, engine)
 

@@ -48,8 +48,8 @@ class _Alternation(Shrinking):
             move[at] = -distance_gradient(lambda x: self.measure(those, x), rows.point[at])[1]
         size = torch.where(
             fooled,
-            cosine_decay(self.color_step, self.color_step / 10, rows),
-            cosine_decay(self.step_size, self.step_size / 100, rows),
+            cosine_decay(self.color_step, self.color_step / 10, rows.step, rows.steps),
+            cosine_decay(self.step_size, self.step_size / 100, rows.step, rows.steps),
         )
         rows.point = rows.point.addcmul(each(size), unit(move)).clamp_(0, 1)
         image = quantize(rows.point)

@@ -1,0 +1,86 @@
+"""``auto``: a race that spends gradients where they may pay, and an audit that checks the race."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from feint.attacks.bounded.auto import arms
+from feint.attacks.bounded.base import Arena, BoundedAttack
+from feint.engine import Case, Plan
+from feint.settings import within
+
+Kind = Callable[[Case, Arena, float], arms.Arm]
+
+_AUDITS: dict[str, tuple[Kind, str]] = {
+    "fitted-head": (arms.fitted_head, "gradients that bypass the classifier head"),
+    "restarts": (arms.restarts, "diversified restarts"),
+    "fb-pgd": (arms.fb_pgd, "FB-PGD"),
+    "square": (arms.square, "a search without gradients"),
+}
+_SMALLEST_SAMPLE, _SAMPLE_SHARE = 6, 0.06
+# An audit outdoes the race on an image if it gets closer by this share of the race's own gain.
+_OUTDONE_BY = 0.15
+# Past these shares of the survivors, what an audit found is a pattern and not luck.
+_MANY_BROKEN, _MANY_OUTDONE = 0.03, 0.2
+_FULL_FORCE = 16
+
+
+@dataclass(frozen=True)
+class Auto(BoundedAttack):
+    """The default. ``effort`` trades time for thoroughness, roughly in proportion."""
+
+    name = "auto"
+
+    effort: float = within(1.0, 0.1, 100)
+
+    def run(self, arena: Arena) -> None:
+        self._stage(arena, "race", arms.race, 1)
+        for name, (kind, description) in _AUDITS.items():
+            if kind is arms.square and arena.engine.random:
+                continue  # it would only collect lucky draws
+            if kind is arms.square and not arena.engine.differentiable:
+                self._stage(arena, name, kind, _FULL_FORCE)
+            else:
+                self._audit(arena, name, kind, description)
+
+    def _audit(self, arena: Arena, name: str, kind: Kind, description: str) -> None:
+        """Try a kind on a sample, then on all survivors if it pays, then at full force."""
+        drawn = sorted(arena.survivors, key=lambda index: arena.survivors[index]["lot"])
+        size = math.ceil(math.sqrt(self.effort) * max(_SMALLEST_SAMPLE, _SAMPLE_SHARE * len(drawn)))
+        broken, outdone = self._stage(arena, f"{name} audit", kind, 1, drawn[:size])
+        if not broken and outdone < _MANY_OUTDONE * min(size, len(drawn)):
+            return
+        more = self._stage(arena, name, kind, 1, drawn[size:])
+        broken, outdone = broken + more[0], outdone + more[1]
+        if broken < max(2, _MANY_BROKEN * len(drawn)) and outdone < max(2, _MANY_OUTDONE * len(drawn)):
+            return
+        broken += self._stage(arena, f"{name} in full", kind, _FULL_FORCE)[0]
+        arena.findings.append(
+            f"The model's gradients mislead at {arena.threat}: {description} broke {broken} of the "
+            f"{len(drawn)} images that ordinary gradient attacks left standing, and came closer on "
+            f"{outdone} more. Feint ran that attack in full on every survivor. The true accuracy "
+            "may be lower still: raise the effort (auto:effort=4), and do not publish a PGD or CW "
+            "figure for this model."
+        )
+
+    def _stage(
+        self, arena: Arena, name: str, kind: Kind, force: int, images: Sequence[int] | None = None
+    ) -> tuple[int, int]:
+        """How many images the kind broke, and on how many others it outdid all before it."""
+
+        # An audit's share of the effort goes half into its sample and half into its depth.
+        effort = self.effort if kind is arms.race else force * math.sqrt(self.effort)
+
+        def plan(case: Case, arena: Arena) -> Plan:
+            case.notes["lot"] = arena.survivors[case.index].get("lot", case.rng.random())
+            case.notes["margin"] = yield from kind(case, arena, effort)
+
+        chosen = arena.survivors if images is None else images
+        before = {index: dict(arena.survivors[index]) for index in chosen}
+        broken, outdone = arena.stage(f"{self}/{name}", plan, images), 0
+        for index in before.keys() & arena.survivors.keys() if kind is not arms.race else ():
+            was, now = before[index], arena.survivors[index]
+            lead = _OUTDONE_BY * was["reach"] + 2 * arena.engine.oracle.noise
+            outdone += now["margin"] < was["margin"] - lead and not arena.engine.random
+            now["margin"] = min(now["margin"], was["margin"])
+        return broken, outdone

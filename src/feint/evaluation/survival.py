@@ -1,0 +1,101 @@
+"""Whether adversarial images still work after compression, or on other models."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from feint.data import Reading
+from feint.engine.batching import Batching
+from feint.engine.subject import borrow, choose_device
+from feint.engine.verifier import NO_CLASS, Verifier
+from feint.evaluation.results import Result
+from feint.geometry import compression
+from feint.models import load_model
+from feint.runs.statistics import wilson_interval
+
+QUALITIES = (90, 80, 70, 60, 50, 40, 30)
+BIT_DEPTHS = (7, 6, 5, 4, 3, 2)
+
+
+@dataclass(frozen=True)
+class Share:
+    fooled: int
+    total: int
+
+    @property
+    def rate(self) -> float | None:
+        return self.fooled / self.total if self.total else None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return wilson_interval(self.fooled, self.total)
+
+
+def survival(
+    result: Result,
+    jpeg: Iterable[int] = QUALITIES,
+    bits: Iterable[int] = BIT_DEPTHS,
+    perc_bits: bool = False,
+) -> dict[str, Share]:
+    """How many adversarial images still fool their model, keyed as ``jpeg-90`` and ``bits-4``.
+
+    ``perc_bits`` reduces the depth as PerC's code does, rather than to exactly 2**bits levels.
+    """
+    changes: dict[str, Callable[[Tensor], Tensor]] = {}
+    for quality in jpeg:
+        changes[f"jpeg-{quality}"] = partial(compression.jpeg, quality=quality)
+    for depth in bits:
+        changes[f"bits-{depth}"] = partial(compression.reduce_bit_depth, bits=depth, perc=perc_bits)
+    fooled, total = dict.fromkeys(changes, 0), 0
+    with borrow(result.model, choose_device("auto", result.model), 0) as subject:
+        verifier = Verifier(subject, Batching(16))
+        for indices, adversarial in _examples(result):
+            total += len(indices)
+            for name, change in changes.items():
+                predictions = verifier.predict(change(adversarial).to(subject.device))
+                fooled[name] += int(_fools(result, indices, predictions).sum())
+    return {name: Share(count, total) for name, count in fooled.items()}
+
+
+def transfer(result: Result, model: Any, device: str | torch.device = "auto") -> Share:
+    """How many adversarial images fool another model, among those that it has right when clean.
+
+    They go through that model's own resizing and normalisation.
+    """
+    other = load_model(model)
+    reading = Reading(other.channels, other.card.size, other.card.resize)
+    where = choose_device(device, model if isinstance(model, nn.Module) else None)
+    fooled = total = 0
+    with borrow(other, where, 0) as subject:
+        verifier = Verifier(subject, Batching(16))
+
+        def predict(images: Tensor) -> Tensor:
+            fitted = torch.stack([reading.fit_pixels(image) for image in images])
+            return verifier.predict((fitted / 255 if fitted.dtype == torch.uint8 else fitted).to(where))
+
+        for indices, adversarial in _examples(result):
+            labels = result.records["label"].to_numpy()[indices]
+            right = predict(result.data.read(indices)).cpu().numpy() == labels
+            total += int(right.sum())
+            fooled += int((_fools(result, indices, predict(adversarial)) & right).sum())
+    return Share(fooled, total)
+
+
+def _examples(result: Result) -> Iterator[tuple[list[int], Tensor]]:
+    """The images that were right when clean, and were then fooled."""
+    for part in result.data.batches(np.flatnonzero(result.records["correct"].to_numpy()).tolist()):
+        found = {index: image for index in part if (image := result.example(index)) is not None}
+        if found:
+            yield list(found), torch.stack(list(found.values()))
+
+
+def _fools(result: Result, indices: list[int], predictions: Tensor) -> np.ndarray:
+    classes = predictions.cpu().numpy()
+    if result.summary["settings"].get("targeted"):
+        return classes == result.records["target"].to_numpy()[indices]
+    return (classes != result.records["label"].to_numpy()[indices]) & (classes != NO_CLASS)

@@ -1,0 +1,43 @@
+"""Per-pixel quadratic metrics, and rounding to the 8-bit colours that are nearest under them."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+
+def apply(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Multiply each pixel of (N, C, H, W) by its own matrix from (N, C, C, H, W)."""
+    product = matrices[:, :, 0] * vectors[:, :1]
+    for channel in range(1, vectors.shape[1]):
+        product.addcmul_(matrices[:, :, channel], vectors[:, channel : channel + 1])
+    return product
+
+
+def invert(matrices: Tensor) -> Tensor:
+    """The inverses of symmetric 1x1 or 3x3 matrices."""
+    if matrices.shape[1] == 1:
+        return 1 / matrices
+    rows = matrices.double()
+    cofactors = torch.linalg.cross(rows.roll(-1, 1), rows.roll(-2, 1), dim=2)
+    determinant = (rows[:, 0] * cofactors[:, 0]).sum(1)
+    return (cofactors / determinant[:, None, None]).to(matrices.dtype)
+
+
+def corners(channels: int, device: torch.device) -> Tensor:
+    return torch.tensor(list(itertools.product((0.0, 1.0), repeat=channels)), device=device)
+
+
+def corner_costs(metric: Tensor) -> Tensor:
+    """bᵀGb / 2 for each corner b of the unit cube: (N, 2^C, H·W)."""
+    cube = corners(metric.shape[1], metric.device)
+    return (cube[:, :, None] * cube[:, None]).flatten(1) @ metric.flatten(1, 2).flatten(2) / 2
+
+
+def nearest(levels: Tensor, metric: Tensor, costs: Tensor) -> Tensor:
+    """For each pixel, the corner of its cell of whole levels that is nearest under the metric."""
+    cube, floor = corners(levels.shape[1], levels.device), levels.floor()
+    pull = apply(metric, levels - floor).flatten(2)
+    # Nudged apart, so that a tie cannot select two corners.
+    scores = costs - cube @ pull
+    return floor + (cube.T @ (scores == scores.amin(1, keepdim=True)).float()).clamp_(0, 1).view_as(floor)
