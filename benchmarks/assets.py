@@ -1,4 +1,4 @@
-"""The models and images of the benchmarks, read without Feint so that peers get the same input."""
+"""The models and images of the benchmarks. Peers and Feint get the same objects."""
 
 import csv
 import io
@@ -13,35 +13,60 @@ import torch
 from PIL import Image
 from torchvision.transforms import Normalize
 
+from benchmarks.disguises import Wrapped
+from benchmarks.harness import device
+from feint.models import architectures
+
 
 def root():
     return Path(os.environ["FEINT_ASSETS"])
 
 
 def resnet20(name):
-    return runpy.run_path(str(root() / "models/nets.py"))[name]().requires_grad_(False)
+    return runpy.run_path(str(root() / "models/nets.py"))[name]().requires_grad_(False).to(device())
 
 
 def hub_model(name):
     network = timm.create_model(f"hf-hub:timm/{name}", pretrained=True)
     normalize = Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
-    return torch.nn.Sequential(normalize, network).eval().requires_grad_(False)
+    return torch.nn.Sequential(normalize, network).eval().requires_grad_(False).to(device())
+
+
+def vit():
+    from transformers import AutoModelForImageClassification
+
+    network = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    model = Wrapped(network, before=lambda x: 2 * x - 1, after=lambda output: output.logits)
+    return model.eval().requires_grad_(False).to(device())
+
+
+def untrained_wrn():
+    """With images that no attack can break, so that every step is taken."""
+    torch.manual_seed(0)
+    model = architectures.build("wrn-28-10", 10).eval().requires_grad_(False).to(device())
+    model.fc.bias[0] = 20
+    images, labels = cifar10(0, 8)
+    return model, images, labels * 0
+
+
+def as_classes(labels):
+    return torch.tensor(list(map(int, labels)), device=device())
 
 
 def as_floats(pictures):
-    return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2).contiguous().float() / 255
+    return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2).contiguous().to(device()) / 255
 
 
 def cifar10(start, stop, file="test-00000-of-00001.parquet"):
     rows = pq.read_table(root() / "data/cifar10" / file)[start:stop].to_pylist()
     pictures = [Image.open(io.BytesIO(row["img"]["bytes"])).convert("RGB") for row in rows]
-    return as_floats(pictures), torch.tensor([row["label"] for row in rows])
+    return as_floats(pictures), as_classes(row["label"] for row in rows)
 
 
 def svhn(count):
     arrays = np.load(root() / "data/svhn_sample.npz")
     chosen = np.random.default_rng(0).permutation(len(arrays["labels"]))[:count]
-    return as_floats(arrays["images"][chosen]), torch.from_numpy(arrays["labels"][chosen]).long()
+    return as_floats(arrays["images"][chosen]), as_classes(arrays["labels"][chosen])
 
 
 def nips17(start, stop, size=299):
@@ -51,5 +76,6 @@ def nips17(start, stop, size=299):
         rows = list(csv.DictReader(file))[start:stop]
     pictures = [Image.open(folder / "images" / f"{row['ImageId']}.png") for row in rows]
     images = as_floats([picture.convert("RGB").resize((size, size)) for picture in pictures])
-    labels = torch.tensor([int(row["TrueLabel"]) - 1 for row in rows])
-    return images, labels, torch.tensor([int(row["TargetClass"]) - 1 for row in rows])
+    return images, *(
+        as_classes(row[key] for row in rows) - 1 for key in ("TrueLabel", "TargetClass")
+    )

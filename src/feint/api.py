@@ -98,7 +98,14 @@ def minimize(
     """
     others = [load_model(other) for other in transfer]
     request = distance_job.Request(
-        minimal.resolve(attack, steps), distance, targeted, targets, confidence, mask, survival, others
+        minimal.resolve(attack, steps),
+        distance,
+        targeted,
+        targets,
+        confidence,
+        mask,
+        survival,
+        others,
     )
     with showing(options.pop("progress", None)) as progress:
         chosen = _options(Options, options, progress)

@@ -13,17 +13,35 @@ from feint.attacks.bounded import (
     BoundedAttack,
     Square,
 )
+from feint.attacks.minimal import (
+    CWL2,
+    DDN,
+    IFGSM,
+    AhoLambda,
+    MinimalAttack,
+    MinimalAuto,
+    PerCAL,
+    PerCCW,
+)
 
 __all__ = [
     "APGDCE",
     "APGDT",
     "CW",
+    "CWL2",
+    "DDN",
     "FABT",
     "FBPGD",
     "FGSM",
+    "IFGSM",
     "PGD",
+    "AhoLambda",
     "Auto",
     "AutoAttack",
     "BoundedAttack",
+    "MinimalAttack",
+    "MinimalAuto",
+    "PerCAL",
+    "PerCCW",
     "Square",
 ]

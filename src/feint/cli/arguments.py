@@ -48,7 +48,8 @@ Bpda = Annotated[
 Seed = Annotated[int, _in(_RUN, "Seeds all randomness.")]
 Device = Annotated[str, _in(_RUN, "auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[
-    str, _in(_RUN, "float32 keeps bfloat16 out of the search. Verdicts never use it.", "auto|float32")
+    str,
+    _in(_RUN, "float32 keeps bfloat16 out of the search. Verdicts never use it.", "auto|float32"),
 ]
 Out = Annotated[
     Path | None, _in(_RUN, "The run folder; by default one under runs/. A stopped run continues.")
@@ -79,5 +80,7 @@ def _size(text: str | None) -> tuple[int, int] | None:
         return None
     sides = text.lower().split("x")
     if len(sides) > 2 or not all(side.isdecimal() for side in sides):
-        raise FeintError(f"--size takes a side or height x width, such as 224 or 224x160, not {text}.")
+        raise FeintError(
+            f"--size takes a side or height x width, such as 224 or 224x160, not {text}."
+        )
     return int(sides[0]), int(sides[-1])

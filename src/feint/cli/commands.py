@@ -54,7 +54,9 @@ def evaluate(
     ] = None,
     fail_under: Annotated[
         str | None,
-        typer.Option(help="Exit with status 1 below this robust accuracy: 0.4 or 40%.", metavar="X"),
+        typer.Option(
+            help="Exit with status 1 below this robust accuracy: 0.4 or 40%.", metavar="X"
+        ),
     ] = None,
     arch: shared.Arch = None,
     split: shared.Split = "test",
@@ -83,7 +85,9 @@ def evaluate(
     result = feint.evaluate(model, data, eps=eps or "8/255", norm=norm, attacks=attack, **options)
     printing.show_run(result.summary, result.path)
     if gate is not None and result.robust_accuracy < gate:
-        typer.echo(f"feint: Robust accuracy {result.robust_accuracy:.2%} is under {gate:.2%}.", err=True)
+        typer.echo(
+            f"feint: Robust accuracy {result.robust_accuracy:.2%} is under {gate:.2%}.", err=True
+        )
         raise typer.Exit(1)
 
 
@@ -100,7 +104,9 @@ def minimize(
     ] = "auto",
     distance: Annotated[
         str | None,
-        typer.Option(help="What to minimise.", metavar="ciede2000|l2|linf", show_default="ciede2000"),
+        typer.Option(
+            help="What to minimise.", metavar="ciede2000|l2|linf", show_default="ciede2000"
+        ),
     ] = None,
     targeted: Annotated[
         bool,
@@ -169,7 +175,9 @@ def train(
     ],
     arch: Annotated[
         str,
-        typer.Option(help="wrn-D-K, resnet18, mobilenetv2, densenet121, timm/NAME or file.py:function."),
+        typer.Option(
+            help="wrn-D-K, resnet18, mobilenetv2, densenet121, timm/NAME or file.py:function."
+        ),
     ],
     data: shared.Data,
     epochs: Annotated[int, typer.Option(help="Shorter runs drop the rate sooner.")] = 200,
@@ -277,7 +285,9 @@ def report(
 
 @app.command()
 def demo(
-    out: Annotated[Path, typer.Option(help="Where to put the runs and the picture.")] = Path("runs/demo"),
+    out: Annotated[Path, typer.Option(help="Where to put the runs and the picture.")] = Path(
+        "runs/demo"
+    ),
     device: shared.Device = "auto",
 ) -> None:
     """Run both papers' attacks on sample photos with a small hub model."""

@@ -34,7 +34,10 @@ def from_parquet(paths: Sequence[Path], source: Path, reading: Reading) -> Image
         stored=spool.__getitem__,
         # The hub marks an unlabelled split with -1.
         labels=as_labels(labels, count) if labels and set(labels) != {-1} else None,
-        class_names=features.get("info", {}).get("features", {}).get(label_key, {}).get("names", ()),
+        class_names=features.get("info", {})
+        .get("features", {})
+        .get(label_key, {})
+        .get("names", ()),
         encoded=True,
     )
 

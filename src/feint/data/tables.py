@@ -24,7 +24,9 @@ def from_csv(path: Path, split: str, reading: Reading) -> ImageSet:
     split_key = find_key(header, ["split"])
     others = [key for key in header if key and key not in (file_key, target_key, split_key)]
     if label_key is None and others:
-        raise FeintError(f"{path} has no column of labels among {', '.join(others)}; name it label.")
+        raise FeintError(
+            f"{path} has no column of labels among {', '.join(others)}; name it label."
+        )
 
     def column(key: str | None) -> list[str] | None:
         if key is None:
@@ -37,7 +39,9 @@ def from_csv(path: Path, split: str, reading: Reading) -> ImageSet:
 
     if splits := column(split_key):
         present = find_key(splits, SPLITS.get(split, (split,)))
-        rows = [row for row, name in zip(rows, splits, strict=True) if find_key([name], [f"{present}"])]
+        rows = [
+            row for row, name in zip(rows, splits, strict=True) if find_key([name], [f"{present}"])
+        ]
     if not rows:
         raise FeintError(f"{path} lists no images{f' in the {split} split' if splits else ''}.")
     files = [

@@ -1,6 +1,7 @@
 """Probes a model and puts the engine together around it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,7 +19,7 @@ from feint.geometry.batch import dot, unit
 
 # Relative error of the logits and cosine between the gradients that a fast copy must keep to.
 _AGREEMENT = {torch.bfloat16: (0.05, 0.8), torch.float32: (1e-3, 0.99)}
-_PASSES_TO_PAY_OFF = 8
+_PASSES_TO_PAY_OFF, _PASSES_FOR_LAYOUT = 8, 1000
 _SMALL_ACTIVATIONS = 2**13
 
 
@@ -80,9 +81,10 @@ def start_engine(
 
     oracle = oracle_in(dtypes)
     verifier = Verifier(subject, batching, diagnosis.normalized, diagnosis.random)
-    if oracle.fast and len(probe) > 1 and probe.is_cpu:
-        # The fast copy has shown that the model can take this layout, which is the faster one.
-        verifier.layout = torch.channels_last
+    if oracle.fast and probe.is_cpu and passes >= _PASSES_FOR_LAYOUT:
+        with suppress(RuntimeError):  # not every model can take this faster layout
+            subject(probe, torch.channels_last)
+            verifier.layout = torch.channels_last
     engine: Engine = Engine(
         subject,
         oracle,

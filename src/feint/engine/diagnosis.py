@@ -89,7 +89,9 @@ def diagnose(subject: Subject, images: Tensor, bpda: str | None) -> Diagnosis:
         raise
     except Exception as error:
         size = "x".join(map(str, images.shape[1:]))
-        raise FeintError(f"The model failed on images of shape {size}: {one_line(error)}.") from error
+        raise FeintError(
+            f"The model failed on images of shape {size}: {one_line(error)}."
+        ) from error
 
     forward: Forward = subject
     if bpda:

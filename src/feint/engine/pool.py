@@ -19,7 +19,7 @@ from feint.engine.assembly import Engine
 from feint.engine.rows import Rows
 
 # On a GPU, looking at results stalls the queue of kernels, so it is done every few steps.
-_GPU_STEPS_PER_LOOK = 4
+STEPS_PER_LOOK = {"cpu": 1, "cuda": 4}
 
 
 @dataclass(eq=False)
@@ -113,7 +113,7 @@ class Pool:
         self._lanes: dict[Search, _Lane] = {}
         self._jobs: dict[int, _Job] = {}
         self._finished: list[Case] = []
-        self.steps_per_look = 1 if engine.subject.device.type == "cpu" else _GPU_STEPS_PER_LOOK
+        self._steps_per_look = STEPS_PER_LOOK.get(engine.subject.device.type, 1)
 
     def run(self, cases: Iterator[Case], crowd: float = torch.inf) -> Iterator[list[Case]]:
         """Yield the images that finished after each step. At most ``crowd`` are live at once."""
@@ -152,7 +152,9 @@ class Pool:
 
     def _admit(self, case: Case) -> None:
         saved = self._saved.pop(case.index, {"outcomes": {}, "rows": {}, "passes": (0, 0)})
-        job = self._jobs[case.index] = _Job(case, self._plan(case), saved["rows"], saved["outcomes"])
+        job = self._jobs[case.index] = _Job(
+            case, self._plan(case), saved["rows"], saved["outcomes"]
+        )
         self._next_wave(job)
         if job.outcomes:
             case.forward_passes, case.backward_passes = saved["passes"]
@@ -202,7 +204,7 @@ class Pool:
             lane.seats += [seat for seat, _ in lane.waiting]
             lane.waiting = []
         rows, seats = Rows.join(lane.parts), lane.seats
-        steps = min(self.steps_per_look, *(seat.remaining for seat in seats))
+        steps = min(self._steps_per_look, *(seat.remaining for seat in seats))
         for _ in range(steps):
             search.step(rows, self._engine)
             rows.step = rows.step + 1

@@ -144,7 +144,9 @@ def through_layer(forward: Forward, layer: nn.Module, name: str) -> Forward:
 
         def rejoin(_: nn.Module, __: tuple, output: Any) -> Tensor:
             if not isinstance(output, Tensor) or output.shape != entering[-1].shape:
-                raise FeintError(f"BPDA needs a layer that keeps its input's shape; {name} does not.")
+                raise FeintError(
+                    f"BPDA needs a layer that keeps its input's shape; {name} does not."
+                )
             return _with_gradient_of(output, entering.pop())
 
         with layer.register_forward_pre_hook(cut), layer.register_forward_hook(rejoin):

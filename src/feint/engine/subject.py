@@ -24,7 +24,9 @@ class Subject:
         weights = (p.dtype for p in model.parameters() if p.is_floating_point())
         self.dtype = next(weights, torch.float32)
 
-    def __call__(self, images: Tensor, layout: torch.memory_format = torch.preserve_format) -> Tensor:
+    def __call__(
+        self, images: Tensor, layout: torch.memory_format = torch.preserve_format
+    ) -> Tensor:
         # The copy protects our state from models that standardise their input in place.
         output = self.model(images.to(self.dtype, copy=True, memory_format=layout))
         return _logits(output, len(images)).float()

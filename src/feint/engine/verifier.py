@@ -73,7 +73,9 @@ class Verifier:
 
     def _scores(self, images: Tensor) -> Tensor:
         with _without_tf32(images.is_cuda):
-            return self._batching.map(len(images), lambda part: [self._subject(images[part], self.layout)])[0]
+            return self._batching.map(
+                len(images), lambda part: [self._subject(images[part], self.layout)]
+            )[0]
 
 
 @contextmanager

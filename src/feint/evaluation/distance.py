@@ -21,12 +21,12 @@ from feint.errors import FeintError, unknown
 from feint.evaluation.export import export_png, gallery
 from feint.evaluation.results import Minimization
 from feint.evaluation.session import Finished, Options, Session, open_session
-from feint.runs.statistics import wilson_interval
+from feint.evaluation.survival import survival, transfer
 from feint.geometry.batch import LEVELS, quantize, to_bytes
 from feint.geometry.quality import MEASURES, measure
-from feint.evaluation.survival import survival, transfer
 from feint.models import Classifier, fingerprint
 from feint.runs.journal import Record
+from feint.runs.statistics import wilson_interval
 from feint.runs.writing import write_gallery, write_records
 
 _STAGE = "search"
@@ -59,7 +59,9 @@ class Request:
         return minimal.Task(Goal(targeted, float(self.confidence)), distance)
 
 
-def minimize(model: Any, images: Any, labels: Any, request: Request, options: Options) -> Minimization:
+def minimize(
+    model: Any, images: Any, labels: Any, request: Request, options: Options
+) -> Minimization:
     task, masks = request.task(), _as_masks(request.mask)
     settings = {
         "attack": {"name": request.attack.name, **request.attack.values()},
@@ -87,12 +89,7 @@ def minimize(model: Any, images: Any, labels: Any, request: Request, options: Op
 
 
 class _Search:
-    def __init__(
-        self,
-        session: Session,
-        request: Request,
-        masks: Tensor | None
-    ) -> None:
+    def __init__(self, session: Session, request: Request, masks: Tensor | None) -> None:
         self.session, self.request, self.masks = session, request, masks
         self.attack, self.task = request.attack, request.task()
         self.labels, self.predictions = session.classify()
@@ -123,7 +120,9 @@ class _Search:
     def _follow_ups(self, result: Minimization) -> list[dict[str, Any]]:
         shares = survival(result) if self.request.survival else {}
         for other in self.request.transfer:
-            shares[f"model {other.card.name}"] = transfer(result, other, self.session.engine.subject.device)
+            shares[f"model {other.card.name}"] = transfer(
+                result, other, self.session.engine.subject.device
+            )
         return [{"test": name, "fooled": s.fooled, "total": s.total} for name, s in shares.items()]
 
     def _choose_targets(self) -> np.ndarray:

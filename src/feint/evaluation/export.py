@@ -18,7 +18,10 @@ def export_png(folder: Path, index: int, image: Tensor) -> None:
 
 
 def gallery(
-    data: ImageSet, found: Sequence[int], example: Callable[[int], Tensor], guides: Mapping[int, int]
+    data: ImageSet,
+    found: Sequence[int],
+    example: Callable[[int], Tensor],
+    guides: Mapping[int, int],
 ) -> dict[int, dict[str, Tensor]]:
     """The first few examples with their originals, so that a report needs no data set."""
     size = max(1, min(_GALLERY_SIZE, _GALLERY_VALUES // data.shape.numel()))

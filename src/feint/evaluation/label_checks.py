@@ -51,7 +51,9 @@ def findings(labels: np.ndarray | None, predictions: np.ndarray, classes: int) -
             "The images have no labels, so the model's own predictions stand in for them. The "
             "figure says how stable those are, not how accurate. Add labels to measure accuracy."
         )
-    elif len(labels) >= _ENOUGH_IMAGES and (labels == predictions).mean() < min(1.5 / classes, 0.55):
+    elif len(labels) >= _ENOUGH_IMAGES and (labels == predictions).mean() < min(
+        1.5 / classes, 0.55
+    ):
         found.append(
             "Clean accuracy is no better than guessing. Check the labels, and whether the model "
             "expects standardised input (--mean and --std) or another size (--size)."

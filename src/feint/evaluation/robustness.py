@@ -15,9 +15,9 @@ from feint.errors import FeintError
 from feint.evaluation.export import export_png, gallery
 from feint.evaluation.results import Evaluation
 from feint.evaluation.session import Finished, Options, Session, open_session
-from feint.runs.statistics import wilson_interval
 from feint.geometry.threat import Threat
 from feint.runs.journal import Record
+from feint.runs.statistics import wilson_interval
 from feint.runs.writing import write_exact_images, write_gallery, write_records
 from feint.settings import number
 
@@ -36,7 +36,7 @@ def evaluate(
     with open_session("evaluate", model, images, labels, options, settings, passes) as session:
         if session.folder and session.folder.finished:
             return Evaluation.stored(session).beside(images)
-        if threats[-1].eps**2 >= session.data.shape.numel() / 4 and threats[-1].norm == "l2":
+        if threats[-1].eps ** 2 >= session.data.shape.numel() / 4 and threats[-1].norm == "l2":
             raise FeintError(
                 f"eps is measured on pixels in [0, 1], so {threats[-1]} can erase the whole image; "
                 f"for {threats[-1].eps:g} grey levels write {threats[-1].eps:g}/255."
@@ -134,12 +134,20 @@ class _Contest:
             "curve": self._curve,
         }
         if session.folder is None:
-            return Evaluation(session.summary(summary), self._records({}), self._example, session.data, session.model)
+            return Evaluation(
+                session.summary(summary),
+                self._records({}),
+                self._example,
+                session.data,
+                session.model,
+            )
         exported = session.stage("export", sorted(self._hits), self._export)
         if session.team.leads:
             path, hits = session.folder.path, sorted(self._hits)
             write_exact_images(path, ((index, self._pixels(index)) for index in hits))
-            guides = {i: hit["guide_image"] for i, hit in self._hits.items() if "guide_image" in hit}
+            guides = {
+                i: hit["guide_image"] for i, hit in self._hits.items() if "guide_image" in hit
+            }
             write_gallery(path, gallery(session.data, hits, self._pixels, guides))
             write_records(path, self._records(exported))
             session.folder.finish(session.summary(summary))

@@ -33,7 +33,7 @@ Finished = tuple[int, Record, Tensor | None]
 
 @dataclass(frozen=True)
 class Options(RunOptions):
-    arch: str | None = None
+    arch: str | nn.Module | None = None
     """The network that a bare checkpoint belongs to."""
     bpda: str | None = None
     """A layer to treat as the identity in the backward pass."""
@@ -124,10 +124,14 @@ class Session:
             now = time.monotonic()
             for index, record, image in finished:
                 # Images share batches, so the time since the last one finished is the fair share.
-                self.journal.add(key, index, record | {"seconds": (now - last) / len(finished)}, image)
+                self.journal.add(
+                    key, index, record | {"seconds": (now - last) / len(finished)}, image
+                )
             if finished:
                 last, done = now, done + len(finished)
-                report(name or key, len(records) + min(done * self.team.size, len(todo)), len(indices))
+                report(
+                    name or key, len(records) + min(done * self.team.size, len(todo)), len(indices)
+                )
             if self.folder and now - committed > _SECONDS_PER_COMMIT:
                 self.journal.commit(key, snapshot())
                 committed = time.monotonic()
@@ -242,8 +246,12 @@ def _folder(session: Session, probe: Tensor) -> RunFolder:
     folder = options.folder(session.model.card.name, session.identity)
     # Weights do not show a changed forward pass; answers on a faint ramp do.
     ramp = torch.linspace(-0.01, 0.01, probe[0].numel()).view(probe[:1].shape)
-    scores = session.engine.subject((probe[:1] + ramp).clamp(0, 1).to(session.engine.subject.device))
-    answers = scores[0, :16].nan_to_num(0, 0, 0).tolist() if session.engine.oracle.draws == 1 else []
+    scores = session.engine.subject(
+        (probe[:1] + ramp).clamp(0, 1).to(session.engine.subject.device)
+    )
+    answers = (
+        scores[0, :16].nan_to_num(0, 0, 0).tolist() if session.engine.oracle.draws == 1 else []
+    )
     session.identity["model_response"] = folder.identity["model_response"] = answers
     return folder
 

@@ -76,7 +76,9 @@ def transfer(result: Result, model: Any, device: str | torch.device = "auto") ->
 
         def predict(images: Tensor) -> Tensor:
             fitted = torch.stack([reading.fit_pixels(image) for image in images])
-            return verifier.predict((fitted / 255 if fitted.dtype == torch.uint8 else fitted).to(where))
+            return verifier.predict(
+                (fitted / 255 if fitted.dtype == torch.uint8 else fitted).to(where)
+            )
 
         for indices, adversarial in _examples(result):
             labels = result.records["label"].to_numpy()[indices]

@@ -1,6 +1,7 @@
 """Per-pixel quadratic metrics, and rounding to the 8-bit colours that are nearest under them."""
 
 import itertools
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -24,20 +25,31 @@ def invert(matrices: Tensor) -> Tensor:
     return (cofactors / determinant[:, None, None]).to(matrices.dtype)
 
 
-def corners(channels: int, device: torch.device) -> Tensor:
-    return torch.tensor(list(itertools.product((0.0, 1.0), repeat=channels)), device=device)
+def clip(vectors: Tensor, low: Tensor, high: Tensor, inverse: Tensor) -> Tensor:
+    """Bring each pixel within bounds, letting the other channels make up for a clipped one."""
+    for channel in range(vectors.shape[1]):
+        value = vectors[:, channel]
+        excess = value - value.clamp(low[:, channel], high[:, channel])
+        share = excess.div_(inverse[:, channel, channel].clamp_min(1e-20))
+        vectors = vectors.addcmul(inverse[:, :, channel], share[:, None], value=-1)
+    return vectors.clamp_(low, high)
 
 
 def corner_costs(metric: Tensor) -> Tensor:
     """bᵀGb / 2 for each corner b of the unit cube: (N, 2^C, H·W)."""
-    cube = corners(metric.shape[1], metric.device)
+    cube = _corners(metric.shape[1], metric.device)
     return (cube[:, :, None] * cube[:, None]).flatten(1) @ metric.flatten(1, 2).flatten(2) / 2
 
 
 def nearest(levels: Tensor, metric: Tensor, costs: Tensor) -> Tensor:
     """For each pixel, the corner of its cell of whole levels that is nearest under the metric."""
-    cube, floor = corners(levels.shape[1], levels.device), levels.floor()
-    pull = apply(metric, levels - floor).flatten(2)
-    # Nudged apart, so that a tie cannot select two corners.
-    scores = costs - cube @ pull
-    return floor + (cube.T @ (scores == scores.amin(1, keepdim=True)).float()).clamp_(0, 1).view_as(floor)
+    cube, floor = _corners(levels.shape[1], levels.device), levels.floor()
+    scores = costs - cube @ apply(metric, levels - floor).flatten(2)
+    # Several times faster than argmin and a lookup. Exact ties, which are rare, merge corners.
+    winners = (scores == scores.amin(1, keepdim=True)).float()
+    return floor + (cube.T @ winners).clamp_(0, 1).view_as(floor)
+
+
+@cache
+def _corners(channels: int, device: torch.device) -> Tensor:
+    return torch.tensor(list(itertools.product((0.0, 1.0), repeat=channels)), device=device)

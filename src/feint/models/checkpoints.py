@@ -46,24 +46,33 @@ def serialize(model: Classifier, classes: int, details: Mapping[str, Any]) -> by
         **details,
     }
     weights = model.network.state_dict()
-    copies = {key: w.cpu().clone(memory_format=torch.contiguous_format) for key, w in weights.items()}
+    copies = {
+        key: w.cpu().clone(memory_format=torch.contiguous_format) for key, w in weights.items()
+    }
     return save(copies, {"feint": json.dumps(config)})
 
 
 def load_checkpoint(
-    path: Path, arch: str | None, network: nn.Module | None, normalization: Normalization | None
+    path: Path, arch: str | nn.Module | None, normalization: Normalization | None
 ) -> Classifier:
-    """Load into ``network`` if given, else into the architecture that ``arch`` or the file names."""
+    """Load into the given network, or into the architecture that ``arch`` or the file names."""
     stored, config = _read(path)
-    weights = _without_prefixes(stored, network)
+    weights = _without_prefixes(stored, arch if isinstance(arch, nn.Module) else None)
     if config:
         if config["format"] > FORMAT:
             raise FeintError(f"{path} was written by a newer Feint; upgrade to open it.")
-        arch = arch or config["arch"]
+        if arch is None and ":" in config["arch"]:
+            raise FeintError(
+                f"{path} belongs to your own network ({config['arch']}), and Feint runs no code "
+                "that a checkpoint names; give it with --arch."
+            )
+        arch = config["arch"] if arch is None else arch
         normalization = normalization or config["normalization"]
     if arch is None:
         raise FeintError(f"{path} holds only weights; name its network with --arch.")
-    if network is None:
+    if isinstance(arch, nn.Module):
+        network, arch = arch, type(arch).__name__
+    else:
         classes = config.get("classes") or _classes(weights)
         if "init_conv.weight" in weights:
             weights, network = architectures.deepmind_wrn(arch, classes, weights)
@@ -115,7 +124,7 @@ def _read(path: Path) -> tuple[Weights, dict[str, Any]]:
 
 
 def _without_prefixes(weights: Weights, network: nn.Module | None) -> Weights:
-    wanted = set(network.state_dict()) if network else set()
+    wanted = set(network.state_dict()) if network is not None else set()
 
     def bare(key: str) -> str:
         while key not in wanted and key.startswith(_PREFIXES):
@@ -149,7 +158,9 @@ def _fill(network: nn.Module, weights: Weights, path: Path, arch: str) -> None:
         if not key.endswith("num_batches_tracked")
         and (key not in weights or weights[key].shape != tensor.shape)
     ]
-    problems += [f"{key} is left over" for key in weights if key not in wanted and not key.startswith(spare)]
+    problems += [
+        f"{key} is left over" for key in weights if key not in wanted and not key.startswith(spare)
+    ]
     if problems:
         more = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
         raise FeintError(f"{path} does not fit {arch}: {problems[0]}{more}.")

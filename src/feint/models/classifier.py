@@ -38,7 +38,9 @@ class Classifier(nn.Module):
         self.network, self.card, self.normalization = network, card, normalization
         mean, std = normalization
         if min(std) <= 0 or not {len(mean), len(std)} <= {1, 3}:
-            raise FeintError("mean and std each take one number or three, and std must be positive.")
+            raise FeintError(
+                "mean and std each take one number or three, and std must be positive."
+            )
         self._standardises = any(mean) or set(std) != {1}
         for name, values in (("mean", mean), ("std", std)):
             buffer = torch.tensor(values, dtype=torch.float32, device=device_of(network))

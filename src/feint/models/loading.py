@@ -1,5 +1,6 @@
 """Works out which kind of model it was given."""
 
+import copy
 import importlib.util
 import re
 import sys
@@ -20,12 +21,13 @@ _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
 
 def load_model(
     model: str | PathLike[str] | nn.Module,
-    arch: str | None = None,
+    arch: str | nn.Module | None = None,
     normalization: Normalization | None = None,
     size: tuple[int, int] | None = None,
 ) -> Classifier:
     """A module, a hub name, ``file.py:function``, a training folder, or a checkpoint.
 
+    ``arch`` is a checkpoint's network: a name, ``file.py:function``, or a module to copy.
     ``normalization`` is the (mean, std) that the network expects its input to be standardised
     with, and ``size`` the (height, width) that it takes. Both override what the source says.
     """
@@ -84,7 +86,9 @@ def _split(name: str) -> list[str]:
     return re.split(r"(?<=\.py):?(?=\w*$)", name, maxsplit=1)
 
 
-def _load(name: str, arch: str | None, normalization: Normalization | None) -> Classifier:
+def _load(
+    name: str, arch: str | nn.Module | None, normalization: Normalization | None
+) -> Classifier:
     if names_code(name):
         network = from_code(name)
         loaded = network if isinstance(network, Classifier) else Classifier(network, Card(name))
@@ -96,8 +100,11 @@ def _load(name: str, arch: str | None, normalization: Normalization | None) -> C
     if (path / "best.safetensors").is_file():
         path = path / "best.safetensors"
     if path.is_file():
-        own = from_code(arch) if arch and names_code(arch) else None
-        loaded = load_checkpoint(path, arch, own, normalization)
+        if isinstance(arch, str) and names_code(arch):
+            arch = from_code(arch)
+        elif isinstance(arch, nn.Module):
+            arch = copy.deepcopy(arch)
+        loaded = load_checkpoint(path, arch, normalization)
         loaded.card = replace(loaded.card, name=name)
         return loaded
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(_WEIGHT_SUFFIXES)

@@ -40,9 +40,13 @@ class Page:
         for block in self.blocks:
             if isinstance(block, Table):
                 texts = {"md": block.markdown(), "tex": block.latex(), "csv": block.csv()}
-                files = {f"tables/{block.name}.{kind}": text.encode() for kind, text in texts.items()}
+                files = {
+                    f"tables/{block.name}.{kind}": text.encode() for kind, text in texts.items()
+                }
             else:
-                files = {f"figures/{block.name}.{kind}": block.render(kind) for kind in ("svg", "pdf")}
+                files = {
+                    f"figures/{block.name}.{kind}": block.render(kind) for kind in ("svg", "pdf")
+                }
             for name, content in files.items():
                 write_atomically(folder / name, content)
 
@@ -57,7 +61,9 @@ def page_for(runs: Sequence[Run]) -> Page:
             for finding in run.summary["findings"]
         ]
         blocks: list[Table | Figure] = [*views.comparisons(runs), *views.figures(runs)]
-        return Page(f"{len(runs)} runs compared", findings=findings, blocks=blocks, commands=commands)
+        return Page(
+            f"{len(runs)} runs compared", findings=findings, blocks=blocks, commands=commands
+        )
     (run,) = runs
     summary = run.summary
     return Page(

@@ -46,7 +46,11 @@ def verdicts(summary: dict[str, Any]) -> list[Verdict]:
         held_out = f"on {summary['settings']['holdout']} held-out training images"
         best = f"best epoch, {summary['best_epoch']} of {summary['settings']['epochs']}"
         return [
-            Verdict("Accuracy under CW-10", percent(summary["robust_accuracy"]), f"{summary['threat']}; {best}"),
+            Verdict(
+                "Accuracy under CW-10",
+                percent(summary["robust_accuracy"]),
+                f"{summary['threat']}; {best}",
+            ),
             Verdict("Clean accuracy", percent(summary["clean_accuracy"]), held_out),
         ]
     images = summary["images"]
@@ -58,7 +62,9 @@ def verdicts(summary: dict[str, Any]) -> list[Verdict]:
         else "no labels: the model's own predictions stand in",
     )
     if summary["kind"] == "evaluate":
-        detail = f"{summary['robust']} of {images}; 95% interval {interval(summary['robust_interval'])}"
+        detail = (
+            f"{summary['robust']} of {images}; 95% interval {interval(summary['robust_interval'])}"
+        )
         label = f"Robust accuracy at {summary['threat']}"
         return [Verdict(label, percent(summary["robust_accuracy"]), detail), clean]
     measure, settings = _minimised(summary), summary["settings"]
@@ -81,7 +87,9 @@ def verdicts(summary: dict[str, Any]) -> list[Verdict]:
 def main_tables(summary: dict[str, Any]) -> list[Table]:
     """Short enough for a terminal."""
     if summary["kind"] == "evaluate":
-        return [_attacks(summary)] * bool(summary["attacks"]) + [_budgets(summary)] * (len(summary["curve"]) > 1)
+        return [_attacks(summary)] * bool(summary["attacks"]) + [_budgets(summary)] * (
+            len(summary["curve"]) > 1
+        )
     if summary["kind"] == "minimize":
         rows = [
             [title, *(measured(name, summary[key][name]) for name in MEASURES)]
@@ -132,7 +140,10 @@ def comparisons(runs: Sequence[Run]) -> list[Table]:
         rows = [
             {"Run": run_name(run, runs), "Model": run.summary["model"]}
             | _compared(run.summary)
-            | {"Seconds": f"{run.summary['seconds']:.1f}", "Findings": str(len(run.summary["findings"]))}
+            | {
+                "Seconds": f"{run.summary['seconds']:.1f}",
+                "Findings": str(len(run.summary["findings"])),
+            }
             for run in alike
         ]
         different = len({(r.summary["data_hash"], r.summary["images"]) for r in alike}) > 1
@@ -163,15 +174,27 @@ def _curves(run: Run, name: str) -> list[tuple[tuple, Series]]:
         column = run.records.to_pydict()
         axes = "accuracy", "Accuracy on the held-out images", "Epoch", "Accuracy (%)", "lines"
         return [
-            (axes, Series(f"{name} {label}".strip(), column["epoch"], [100 * v for v in column[key]]))
+            (
+                axes,
+                Series(f"{name} {label}".strip(), column["epoch"], [100 * v for v in column[key]]),
+            )
             for label, key in (("clean", "clean_accuracy"), ("CW-10", "robust_accuracy"))
-        ] + [(("loss", "Training loss", "Epoch", "Loss", "lines"), Series(name, column["epoch"], column["loss"]))]
+        ] + [
+            (
+                ("loss", "Training loss", "Epoch", "Loss", "lines"),
+                Series(name, column["epoch"], column["loss"]),
+            )
+        ]
     if summary["kind"] == "evaluate":
         if len(summary["curve"]) == 1 and not name:
             return []
         norm = summary["settings"]["norm"]
         heading, scale, _ = MEASURES[norm]
-        clean = {"eps": 0, "robust_accuracy": summary["clean_accuracy"], "robust_interval": summary["clean_interval"]}
+        clean = {
+            "eps": 0,
+            "robust_accuracy": summary["clean_accuracy"],
+            "robust_interval": summary["clean_interval"],
+        }
         points = [clean, *summary["curve"]]
         series = Series(
             name,
@@ -179,7 +202,12 @@ def _curves(run: Run, name: str) -> list[tuple[tuple, Series]]:
             [100 * point["robust_accuracy"] for point in points],
             [[100 * end for end in point["robust_interval"]] for point in points],
         )
-        return [((f"budgets-{norm}", "Accuracy at each budget", heading, "Accuracy (%)", "lines"), series)]
+        return [
+            (
+                (f"budgets-{norm}", "Accuracy at each budget", heading, "Accuracy (%)", "lines"),
+                series,
+            )
+        ]
     measure = _minimised(summary)
     heading, scale, _ = MEASURES[measure]
     fooled = run.records["success"].to_numpy() & run.records["correct"].to_numpy()
@@ -188,7 +216,18 @@ def _curves(run: Run, name: str) -> list[tuple[tuple, Series]]:
         return []
     shown = np.unique(np.linspace(0, len(distances) - 1, _CURVE_POINTS).round().astype(int))
     series = Series(name, [0, *distances[shown]], [0, *(100 * (shown + 1) / summary["attacked"])])
-    return [((f"distances-{measure}", "Images fooled within each distance", heading, "Fooled (%)", "steps"), series)]
+    return [
+        (
+            (
+                f"distances-{measure}",
+                "Images fooled within each distance",
+                heading,
+                "Fooled (%)",
+                "steps",
+            ),
+            series,
+        )
+    ]
 
 
 def _compared(summary: dict[str, Any]) -> dict[str, str]:
@@ -222,7 +261,10 @@ def _attacks(summary: dict[str, Any]) -> Table:
             *(str(row[key]) for key in ("attacked", "broken")),
             percent(row["robust_accuracy"]),
             interval(row["robust_interval"]),
-            *(f"{row[key] / row['attacked']:,.1f}" for key in ("forward_passes", "backward_passes")),
+            *(
+                f"{row[key] / row['attacked']:,.1f}"
+                for key in ("forward_passes", "backward_passes")
+            ),
             f"{row['seconds']:.1f}",
         ]
         for row in summary["attacks"]

@@ -19,7 +19,6 @@ from feint.settings import number
 PRECISIONS = ("auto", "float32")
 
 
-
 @dataclass(frozen=True)
 class RunOptions:
     split: str = "test"

@@ -19,7 +19,9 @@ _PHOTOS = {"chelsea.png": 285, "coffee.png": 967, "motorcycle_left.png": 665}
 _TARGET = "toaster"
 
 
-def run_demo(out: Path, show: Callable[[dict[str, Any], Path | None], None], **options: Any) -> Path:
+def run_demo(
+    out: Path, show: Callable[[dict[str, Any], Path | None], None], **options: Any
+) -> Path:
     """Returns the path of the picture."""
     for name in _PHOTOS:
         write_atomically(out / "photos" / name, (files("skimage") / "data" / name).read_bytes())

@@ -84,10 +84,11 @@ def read_recipe(
         raise unknown("scale", scale, filter(None, scales))
     _refuse_unknown(overrides, _section(scales, scale, dict), "variable")
     variables = scales[scale] | {name: _typed(value) for name, value in overrides.items()}
+    defaults = _section(content, "defaults", dict) | _section(variables, "defaults", dict)
 
     experiments: dict[str, Experiment] = {}
     for number, entry in enumerate(_section(content, "experiment", list), 1):
-        entry = {"name": f"experiment-{number}"} | _section(content, "defaults", dict) | entry
+        entry = {"name": f"experiment-{number}"} | defaults | entry
         name = str(entry["name"])
         if not re.fullmatch(r"\w[\w.-]*", name) or name in experiments:
             raise FeintError(f"The experiment {name!r} needs a name of its own that suits a file.")
@@ -128,7 +129,9 @@ def _experiment(entry: dict[str, Any], variables: dict[str, Any]) -> Experiment:
     if not cells:
         raise FeintError("An empty list leaves nothing to run.")
 
-    values = entry.get("values", ["robust_accuracy"] if job == "evaluate" else ["success_rate", "c2"])
+    values = entry.get(
+        "values", ["robust_accuracy"] if job == "evaluate" else ["success_rate", "c2"]
+    )
     values = [values] if isinstance(values, str) else values
     _refuse_unknown(dict.fromkeys(values), METRICS[job], "value")
     if "survival" in values and sum(key in grid for key in FOLLOW_UPS) != 1:
@@ -180,7 +183,9 @@ def _filled(value: Any, variables: Mapping[str, Any], later: Mapping[str, Any]) 
     _refuse_unknown(dict.fromkeys(template.get_identifiers()), [*variables, *later], "variable")
     current = {name: item for name, item in variables.items() if name not in later}
     whole = value.removeprefix("$")
-    return current[whole] if value != whole and whole in current else template.safe_substitute(current)
+    return (
+        current[whole] if value != whole and whole in current else template.safe_substitute(current)
+    )
 
 
 def _typed(value: Any) -> Any:

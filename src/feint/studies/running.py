@@ -60,7 +60,9 @@ def study(
     leads = RunOptions(out=folder, limit=limit, **options).team.leads
     cells = [cell for experiment in plan.experiments for cell in experiment.cells]
     _check_data([cell.settings for cell in cells])
-    scope = [f"Scale: {plan.scale}."] * bool(plan.scale) + [f"At most {limit} images."] * bool(limit)
+    scope = [f"Scale: {plan.scale}."] * bool(plan.scale) + [f"At most {limit} images."] * bool(
+        limit
+    )
     page = Page(plan.title, " ".join(scope), commands=[command] if command else [])
     findings: dict[str, None] = {}
 
@@ -96,13 +98,17 @@ class _Runner:
 
     def result(self, job: str, cell: dict[str, Any]) -> Result:
         """Cells that differ only in a follow-up measurement share one run."""
-        settings = {key: value for key, value in cell.items() if key not in FOLLOW_UPS} | {"job": job}
+        settings = {key: value for key, value in cell.items() if key not in FOLLOW_UPS} | {
+            "job": job
+        }
         if self._last is None or self._last[0] != settings:
             self._last = settings, self._attack(job, settings)
         return self._last[1]
 
     def _attack(self, job: str, cell: dict[str, Any]) -> Result:
-        options = self.options | {key: cell[key] for key in (*INPUT_KEYS, *JOB_KEYS[job]) if key in cell}
+        options = self.options | {
+            key: cell[key] for key in (*INPUT_KEYS, *JOB_KEYS[job]) if key in cell
+        }
         options["limit"] = min(filter(None, (self._limit, cell.get("limit"))), default=None)
         if "defense" in cell:
             model = self._train(cell) / f"{cell.get('checkpoint', 'best')}.safetensors"
@@ -137,7 +143,9 @@ def _measure(result: Result, cell: dict[str, Any], device: str) -> Measurements:
 
 def _check_data(cells: list[dict[str, Any]]) -> None:
     """Every data set must open before the first cell runs, and none may test on what it trains on."""
-    for source, split, trains in {(c["data"], c.get("split", "test"), "defense" in c) for c in cells}:
+    for source, split, trains in {
+        (c["data"], c.get("split", "test"), "defense" in c) for c in cells
+    }:
         test = open_data(source, split=split, reading=Reading(), limit=1)
         if trains and torch.equal(open_data(source, split="train", limit=1).load(0), test.load(0)):
             raise FeintError(

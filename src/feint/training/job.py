@@ -75,7 +75,9 @@ def train(
         with folder.claimed():
             if not folder.finished:
                 batches = Batches(data, resolved.true[:count], recipe, options.seed, device)
-                learner = Learner(model, threat, batches.read(batches.training[:4])[0], options.precision)
+                learner = Learner(
+                    model, threat, batches.read(batches.training[:4])[0], options.precision
+                )
                 if learner.engine.classes < classes:
                     raise FeintError(
                         f"The network has {learner.engine.classes} outputs but the data has "

@@ -61,7 +61,10 @@ class Trainer:
         # Seeded anew each epoch, so that a continued run repeats an unbroken one.
         key = np.random.SeedSequence([seed, number, self._team.rank])
         torch.manual_seed(int(key.generate_state(1)[0]))
-        steps, total = len(self._batches), torch.zeros((), device=self._learner.engine.subject.device)
+        steps, total = (
+            len(self._batches),
+            torch.zeros((), device=self._learner.engine.subject.device),
+        )
         for step, batch in enumerate(self._batches.epoch(number, self._team), 1):
             rate = self._recipe.rate(number + (step - 1) / steps)
             self.optimizer.param_groups[0]["lr"] = rate

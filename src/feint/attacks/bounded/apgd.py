@@ -38,14 +38,20 @@ class AutoProjected(BallSearch):
         noise = noise * each(self.threat.eps / self.threat.size(noise).clamp_min(1e-12))
         rows.point = (rows.clean + noise.to(rows.clean.device)).clamp_(0, 1)
         rows.previous = rows.top_point = rows.top_gradient = rows.point
-        rows.size, rows.rises, rows.halved = rows.full(2.0 * self.threat.eps), rows.full(0), rows.full(True)
+        rows.size, rows.rises, rows.halved = (
+            rows.full(2.0 * self.threat.eps),
+            rows.full(0),
+            rows.full(True),
+        )
         rows.last_loss, rows.top_loss, rows.checked_loss = (rows.full(-torch.inf) for _ in range(3))
 
     def step(self, rows: Rows, engine: Engine) -> None:
         moving = rows.step < self.steps
         logits, loss, gradient = engine.oracle.gradient_where(moving, rows, rows.point, self.loss)
         self.observe(rows, rows.point, logits)
-        rows.update(loss > rows.top_loss, top_loss=loss, top_point=rows.point, top_gradient=gradient)
+        rows.update(
+            loss > rows.top_loss, top_loss=loss, top_point=rows.point, top_gradient=gradient
+        )
         rows.rises = rows.rises + ((loss > rows.last_loss) & (rows.step > 0))
         rows.last_loss = loss
 

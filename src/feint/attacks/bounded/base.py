@@ -111,7 +111,8 @@ def against_rivals(case: Case, search: Search, steps: int, targets: int) -> Plan
     """One attempt on each likely wrong class. Most images that fall, fall to the first."""
     (clean,) = yield [CleanLogits.attempt()]
     first, *others = (
-        Attempt(search, steps, target=target) for target in rivals(clean.logits, case.label, targets)
+        Attempt(search, steps, target=target)
+        for target in rivals(clean.logits, case.label, targets)
     )
     yield [first]
     if others:

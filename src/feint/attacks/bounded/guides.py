@@ -77,10 +77,16 @@ class Guides:
                 # Blends and noise make a few images span as many directions as many would.
                 first, second = (self.images(p) for p in rng.choice(len(self.indices), (2, size)))
                 noise = torch.from_numpy(rng.standard_normal(first.shape, np.float32) * 0.02)
-                blend = (first.lerp(second.flip(3), start / samples / 3) + noise.to(first)).clamp(0, 1)
+                blend = (first.lerp(second.flip(3), start / samples / 3) + noise.to(first)).clamp(
+                    0, 1
+                )
                 outputs.append(self._engine.oracle.look(blend, POOLED))
-            logits, features = (torch.cat(o).nan_to_num(0, 0, 0).double() for o in zip(*outputs, strict=True))
-            self._heads[samples] = _ridge(features - features.mean(0), logits - logits.mean(0)).float()
+            logits, features = (
+                torch.cat(o).nan_to_num(0, 0, 0).double() for o in zip(*outputs, strict=True)
+            )
+            self._heads[samples] = _ridge(
+                features - features.mean(0), logits - logits.mean(0)
+            ).float()
         return self._heads[samples]
 
     def _block(self, start: int) -> Tensor:

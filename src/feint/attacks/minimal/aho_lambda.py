@@ -19,7 +19,7 @@ class AhoLambda(MinimalAttack):
     """Descends C2 + λ·f_κ on the most textured ``ratio`` of the image, adapting λ as it goes.
 
     At step i, λ changes by the factor 1 ± θ^i. ``printed_rule`` uses the signs as the paper prints
-    them, and ``normalize=False`` its raw gradient; both are there for ablations.
+    them; with ``normalize=False`` and ``momentum=0`` the step is its plain gradient step.
     """
 
     name = "aho-lambda"
@@ -31,8 +31,7 @@ class AhoLambda(MinimalAttack):
     weight: float = within(1.0, 1e-6, 1e6)
     theta: float | None = within(None, 0, 1)
     step_size: float = within(1.0, 0)
-    last: float = 0.01
-    damp: float = 1.0
+    momentum: float = within(0.5, 0, 1)
     normalize: bool = True
     printed_rule: bool = False
 
@@ -49,6 +48,7 @@ class _Descent(Shrinking):
     def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
         super().start(rows, rngs)
         rows.point, rows.weight = rows.clean, rows.full(self.attack.weight)
+        rows.velocity = torch.zeros_like(rows.clean)
 
     def step(self, rows: Rows, engine: Engine) -> None:
         attack, image = self.attack, quantize(rows.point)
@@ -56,11 +56,12 @@ class _Descent(Shrinking):
         fooled = self.observe(rows, engine, image, slope.logits) < 0
 
         theta = 0.01 ** (1 / attack.steps) if attack.theta is None else attack.theta
-        change = attack.damp * theta ** (rows.step + 1.0) * torch.where(fooled != attack.printed_rule, -1, 1)
+        change = theta ** (rows.step + 1.0) * torch.where(fooled != attack.printed_rule, -1, 1)
         rows.weight = (rows.weight * (1 + change)).clamp(1e-6, 1e6)
 
         _, visibility = distance_gradient(partial(self.measure, rows), rows.point)
         gradient = visibility.addcmul_(each(rows.weight), slope.gradient).mul_(rows.mask)
-        size = cosine_decay(attack.step_size, attack.step_size * attack.last, rows.step, rows.steps)
+        size = cosine_decay(attack.step_size, attack.step_size / 20, rows.step, rows.steps)
         move = unit(gradient) if attack.normalize else gradient
+        rows.velocity = move = move.lerp(rows.velocity, attack.momentum)
         rows.point = rows.point.addcmul(each(size), move, value=-1).clamp_(0, 1)

@@ -17,8 +17,9 @@ from feint.settings import Settings, within
 DISTANCES = ("ciede2000", "l2", "linf")
 # The closest candidate is kept at each of these depths past the boundary, in units of the fast
 # copy's noise. If the verifier rejects one, the next is there.
-_DEPTHS = (0.0, 0.5, 1.0, 2.5)
+_DEPTHS = (0.0, 0.7, 1.5, 3.0, 6.0, 12.0, 30.0)
 _LEAST_NOISE = 1e-4
+_CALIBRATION = 0.7
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Shrinking(Search):
         """Take note of 8-bit images, and return their margins: negative where they succeed."""
         noise = self.task.oracle(engine).noise
         margin = self.task.goal.margin(logits, rows.label)
-        if noise > _LEAST_NOISE:
+        if engine.rounded and not self.task.precise:
             self._calibrate(rows, engine, images, margin)
         margin = margin + rows.bias
         if images.is_cpu and not (margin < 0).any():
@@ -119,9 +120,12 @@ class Shrinking(Search):
         depths = margin.new_tensor(_DEPTHS) * max(noise, _LEAST_NOISE)
         closer = (margin[:, None] < -depths) & (distance[:, None] < rows.distances)
         rows.distances = torch.where(closer, distance[:, None], rows.distances)
-        rows.candidates = torch.where(
-            closer[..., None, None, None], to_bytes(images)[:, None], rows.candidates
-        )
+        if images.is_cpu:
+            row, depth = closer.nonzero(as_tuple=True)
+            rows.candidates[row, depth] = to_bytes(images)[row]
+        else:  # indexing by a mask would stall the device
+            where = closer[..., None, None, None]
+            rows.candidates = torch.where(where, to_bytes(images)[:, None], rows.candidates)
         return margin
 
     def measure(self, rows: Rows, images: Tensor) -> Tensor:
@@ -130,16 +134,19 @@ class Shrinking(Search):
         return (length if self.task.distance == "l2" else peak)(images - rows.clean)
 
     def _calibrate(self, rows: Rows, engine: Engine, images: Tensor, margin: Tensor) -> None:
-        """Rounded weights shift the boundary. Halfway, ask the verifier by how much."""
-        if not images.is_cpu or not len(at := (rows.step == rows.steps // 2).nonzero()[:, 0]):
+        """Rounded weights shift the boundary. Once the search is near it, ask by how much."""
+        due = rows.step == (rows.steps * _CALIBRATION).long()
+        if not images.is_cpu or not len(at := due.nonzero()[:, 0]):
             return
         verdict = engine.verifier.judge(images[at], rows.label[at], self.task.goal)
         rows.forward_passes[at] += verdict.passes
-        limit = 3 * self.task.oracle(engine).noise
+        limit = _DEPTHS[-2] * engine.oracle.noise
         rows.bias[at] = (verdict.margin - margin[at]).nan_to_num(0, 0, 0).clamp(-limit, limit)
 
 
-def distance_gradient(distance: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
+def distance_gradient(
+    distance: Callable[[Tensor], Tensor], images: Tensor
+) -> tuple[Tensor, Tensor]:
     variable = images.detach().requires_grad_()
     with torch.enable_grad():
         values = distance(variable)

@@ -40,7 +40,9 @@ class _OnSphere(Shrinking):
         slope = self.task.oracle(engine).gradient(rows, rows.point, self.task.cross_entropy)
         fooled = self.observe(rows, engine, rows.point, slope.logits) < 0
         gradient = torch.where(each(peak(slope.gradient) > 0), slope.gradient, rows.fallback)
-        change = (rows.point - rows.clean).addcmul_(each(cosine_decay(1, 0.01, rows.step, rows.steps)), unit(gradient))
+        change = (rows.point - rows.clean).addcmul_(
+            each(cosine_decay(1, 0.01, rows.step, rows.steps)), unit(gradient)
+        )
         growth = torch.where(fooled, 1 - self.gamma, 1 + self.gamma)
         rows.radius = torch.minimum(rows.radius * growth, rows.farthest)
         rows.point = quantize(rows.clean.addcmul(each(rows.radius), unit(change)))

@@ -10,6 +10,8 @@ from feint.engine import Attempt, Case, Engine, Outcome, Rows
 from feint.geometry.batch import LEVELS, each, quantize
 from feint.settings import within
 
+_CLEAR = 3  # the depth past the boundary at which a success is unlikely to be rounding
+
 
 @dataclass(frozen=True)
 class IFGSM(MinimalAttack):
@@ -27,7 +29,7 @@ class IFGSM(MinimalAttack):
         outcomes: list[Outcome] = []
         for levels in range(1, self.rounds + 1) if self.rounds else [LEVELS]:
             outcomes += yield [Attempt(_SignSteps(task), self.steps + 1, radius=levels / LEVELS)]
-            if outcomes[-1].distances[-1] < math.inf:
+            if outcomes[-1].distances[_CLEAR] < math.inf:
                 break
         return outcomes
 
@@ -41,6 +43,6 @@ class _SignSteps(Shrinking):
     def step(self, rows: Rows, engine: Engine) -> None:
         slope = self.task.oracle(engine).gradient(rows, rows.point, self.task.cross_entropy)
         self.observe(rows, engine, rows.point, slope.logits)
-        rows.done = rows.distances[:, -1].isfinite()
+        rows.done = rows.distances[:, _CLEAR].isfinite()
         change = rows.point - rows.clean + slope.gradient.sign() / LEVELS
         rows.point = quantize(rows.clean + change.clamp(-each(rows.radius), each(rows.radius)))

@@ -31,7 +31,9 @@ def deepmind_wrn(
     name: str, classes: int, weights: dict[str, Tensor]
 ) -> tuple[dict[str, Tensor], nn.Module]:
     """The weights under our names, and the variant of WRN that they belong to."""
-    return from_deepmind_layout(weights), WideResNet(*_depth_and_width(name), classes, deepmind=True)
+    return from_deepmind_layout(weights), WideResNet(
+        *_depth_and_width(name), classes, deepmind=True
+    )
 
 
 def _depth_and_width(name: str) -> tuple[int, int]:

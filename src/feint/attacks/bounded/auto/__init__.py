@@ -52,7 +52,9 @@ class Auto(BoundedAttack):
             return
         more = self._stage(arena, name, kind, 1, drawn[size:])
         broken, outdone = broken + more[0], outdone + more[1]
-        if broken < max(2, _MANY_BROKEN * len(drawn)) and outdone < max(2, _MANY_OUTDONE * len(drawn)):
+        if broken < max(2, _MANY_BROKEN * len(drawn)) and outdone < max(
+            2, _MANY_OUTDONE * len(drawn)
+        ):
             return
         broken += self._stage(arena, f"{name} in full", kind, _FULL_FORCE)[0]
         arena.findings.append(

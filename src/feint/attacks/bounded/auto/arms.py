@@ -28,7 +28,9 @@ def restarts(case: Case, arena: Arena, effort: float) -> Arm:
     targets = [case.label, *rivals(clean.logits, case.label, 9)]
     contest = Race(case, arena, math.sqrt(effort))
     count = math.ceil(2 * effort)
-    yield from contest.restart([Runner(targets[n % len(targets)], case.image) for n in range(count)])
+    yield from contest.restart(
+        [Runner(targets[n % len(targets)], case.image) for n in range(count)]
+    )
     return contest.margin
 
 

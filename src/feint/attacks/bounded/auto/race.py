@@ -34,6 +34,7 @@ _ROUNDS = (
 )
 _RESTART_ROUND = 2
 _PHOTO_FINISH = Round(50, 0.5)
+_TOO_CLOSE = 0.01
 _RIVALS, _FINALISTS = 9, 2
 # If the winner's gap is under the first share of its reach, every runner under the second restarts.
 _NEAR_MISS, _IN_SIGHT = 0.1, 0.6
@@ -134,7 +135,8 @@ class Race:
     def _photo_finish(self) -> Waves:
         """What is too close for bfloat16 to call goes on in float32."""
         closest = {runner.target: runner for runner in reversed(self.runners)}
-        close = sorted((r for r in closest.values() if r.gap < self._noise), key=lambda r: r.gap)
+        close = [r for r in closest.values() if r.gap < max(self._noise, _TOO_CLOSE * r.reach)]
+        close.sort(key=lambda runner: runner.gap)
         if self.arena.engine.rounded:
             precise = replace(self._sprint, precise=True)
             yield from self._heat(close[:_FINALISTS], _PHOTO_FINISH, precise)

@@ -65,7 +65,9 @@ class Sprint(BallSearch):
 
 def _toward_target(output: Output, rows: Rows) -> Tensor:
     anywhere = rows.target == rows.label
-    return torch.where(anywhere, losses.cross_entropy(output, rows), losses.target_margin(output, rows))
+    return torch.where(
+        anywhere, losses.cross_entropy(output, rows), losses.target_margin(output, rows)
+    )
 
 
 def _along_features(output: Output, rows: Rows) -> Tensor:

@@ -1,0 +1,31 @@
+"""python -m benchmarks [NAME...]: print Feint's figures beside its peers'. Run nothing else meanwhile."""
+
+import sys
+
+from benchmarks import bounded, harness, minimal, peers, scale, training, verdict
+
+BENCHMARKS = {
+    "pgd": bounded.pgd,
+    "fb-pgd": bounded.fb_pgd,
+    "small-calls": bounded.small_calls,
+    "auto": verdict.auto,
+    "autoattack": verdict.autoattack,
+    "disguises": verdict.disguises,
+    "perceptual": minimal.perceptual,
+    "perceptual-1000": minimal.perceptual_1000,
+    "norms": minimal.norms,
+    "norms-cifar": minimal.norms_cifar,
+    "training": training.small,
+    "training-large": training.large,
+    "scale": scale.images,
+    "workers": scale.workers,
+}
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        sys.exit(f"There is no benchmark {unknown.pop()}; choose from {', '.join(BENCHMARKS)}.")
+    peers.install()
+    print(harness.machine())
+    for name in names:
+        BENCHMARKS[name]()

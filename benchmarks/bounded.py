@@ -1,0 +1,138 @@
+"""PGD and FB-PGD beside their peers."""
+
+import torch
+import torch.nn.functional as F
+
+import feint
+from benchmarks import assets
+from benchmarks.harness import best_batch, count_correct, device, in_batches, measure, show
+
+EPS, STEP = 8 / 255, 2 / 255
+
+
+def pgd_of(library, model, steps):
+    if library == "Feint":
+        return lambda x, y: feint.evaluate(model, x, y, attacks=f"pgd:steps={steps}").adversarial
+    if library == "torchattacks":
+        import torchattacks
+
+        return torchattacks.PGD(model, EPS, STEP, steps)
+    if library == "Foolbox":
+        import foolbox
+
+        wrapped = foolbox.PyTorchModel(model, (0, 1), device())
+        attack = foolbox.attacks.LinfPGD(abs_stepsize=STEP, steps=steps)
+        return lambda x, y: attack.run(wrapped, x, y, epsilon=EPS)
+    from adv_lib.attacks import pgd_linf
+
+    return lambda x, y: pgd_linf(model, x, y, EPS, steps=steps, absolute_step_size=STEP)
+
+
+def _pgd(library, name, count):
+    model, (images, labels) = assets.resnet20(name), assets.cifar10(0, count)
+    trial = pgd_of(library, model, 3)
+    if library == "Feint":
+        size = count
+        trial(images[:125], labels[:125])
+    else:
+        size = best_batch(lambda n: trial(images[:n], labels[:n]), (25, 50, 125))
+    attack = pgd_of(library, model, 20)
+    return lambda: in_batches(attack, size, images, labels).cpu().numpy()
+
+
+def pgd(count=500):
+    for name in ("cifar10_pgd_trained", "cifar10_standard"):
+        libraries = ("Feint", "torchattacks", "Foolbox", "adv-lib")
+        runs = {library: measure(_pgd, library, name, count) for library in libraries}
+        _compare(f"PGD-20, {name}, {count} images", runs, name, count)
+
+
+def plain_fb_pgd(model, images, labels, steps=20, targets=100):
+    """The paper's Algorithm 1 with its early stop: all targets of one image as one batch."""
+    seen, results = [], []
+    model.classifier.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    with torch.no_grad():
+        right = model(images).argmax(1) == labels
+    features = seen.pop()
+    for image, label, attacked in zip(images, labels, right, strict=True):
+        others = features[labels != label]
+        guides = others[torch.randint(len(others), (targets,))]
+        points = (image + EPS * (2 * torch.rand(targets, *image.shape).to(image) - 1)).clamp(0, 1)
+        results.append(image)
+        for step in range(steps + 1 if attacked else 0):
+            fooled = model(points.requires_grad_()).argmax(1) != label
+            similarity = F.cosine_similarity(seen.pop(), guides).sum()
+            if fooled.any():
+                results[-1] = points[fooled][0].detach()
+            if fooled.any() or step == steps:
+                break
+            points = points.detach() + STEP * torch.autograd.grad(similarity, points)[0].sign()
+            points = points.clamp(image - EPS, image + EPS).clamp(0, 1)
+    return torch.stack(results)
+
+
+def _fb_pgd(library, name, count):
+    model, (images, labels) = assets.resnet20(name), assets.cifar10(0, count)
+    torch.manual_seed(0)
+    if library == "Feint":
+        return lambda: (
+            feint.evaluate(model, images, labels, attacks="fb-pgd").adversarial.cpu().numpy()
+        )
+    return lambda: plain_fb_pgd(model, images, labels).cpu().numpy()
+
+
+def fb_pgd(name="cifar10_pgd_trained", count=30):
+    runs = {
+        library: measure(_fb_pgd, library, name, count) for library in ("Feint", "plain float32")
+    }
+    _compare(f"FB-PGD-20, 100 targets, {name}, {count} images", runs, name, count)
+
+
+def _compare(title, runs, name, count):
+    model, (_, labels) = assets.resnet20(name), assets.cifar10(0, count)
+    rows = [
+        [
+            library,
+            count_correct(model, torch.tensor(run.value, device=device()), labels),
+            f"{run.seconds:.2f}",
+            f"{run.seconds / runs['Feint'].seconds:.1f}x",
+            f"{run.gigabytes:.1f}",
+        ]
+        for library, run in runs.items()
+    ]
+    show(title, ["Library", "Robust", "Seconds", "Time against Feint's", "Peak GB"], rows)
+
+
+SMALL_CALLS = {
+    "ResNet-20, 1 robust image": lambda: (
+        assets.resnet20("cifar10_pgd_trained"),
+        *assets.cifar10(1, 2),
+    ),
+    "ResNet-20, 32 images": lambda: (
+        assets.resnet20("cifar10_pgd_trained"),
+        *assets.cifar10(600, 632),
+    ),
+    "WRN-28-10 (untrained), 8 images": assets.untrained_wrn,
+    "ResNet-50, 1 image": lambda: (
+        assets.hub_model("resnet50.a1_in1k"),
+        *assets.nips17(70, 71, 224)[:2],
+    ),
+    "ViT-B/16, 1 image": lambda: (assets.vit(), *assets.nips17(70, 71, 224)[:2]),
+}
+
+
+def _small_call(library, case):
+    model, images, labels = SMALL_CALLS[case]()
+    pgd_of(library, model, 8)(images[:1], labels[:1])
+    return lambda: len(pgd_of(library, model, 20)(images, labels))
+
+
+def small_calls():
+    """One call of PGD-20, probing and packing included."""
+    rows = []
+    for case in SMALL_CALLS:
+        ours, theirs = (
+            measure(_small_call, library, case).seconds for library in ("Feint", "torchattacks")
+        )
+        rows.append([case, f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.1f}x"])
+    show("One call of PGD-20", ["Case", "Feint (s)", "torchattacks (s)", "Ratio"], rows)

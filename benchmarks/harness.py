@@ -1,0 +1,78 @@
+"""Times contenders one after another, each in a process of its own."""
+
+import multiprocessing
+import os
+import platform
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from benchmarks import peers
+from feint.report import Table
+
+
+@dataclass
+class Timed:
+    value: Any
+    seconds: float
+    gigabytes: float
+
+
+def device():
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def stopwatch(work):
+    start = time.perf_counter()
+    value = work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return value, time.perf_counter() - start
+
+
+def measure(prepare, *arguments):
+    """``prepare(*arguments)`` loads, warms up, and returns the work to be timed.
+
+    A fresh process keeps one library's caches and allocator settings from helping another, and
+    gives each its own peak memory.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, prepare, arguments).result()
+
+
+def _measure(prepare, arguments):
+    peers.activate()
+    value, seconds = stopwatch(prepare(*arguments))
+    kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return Timed(value, seconds, kilobytes / (2**30 if platform.system() == "Darwin" else 2**20))
+
+
+def best_batch(trial, sizes):
+    """The size at which ``trial(size)`` takes least time per image. This also warms it up."""
+    return min(
+        sizes, key=lambda size: min(stopwatch(lambda: trial(size))[1] for _ in range(2)) / size
+    )
+
+
+def in_batches(attack, size, *tensors):
+    parts = zip(*(tensor.split(size) for tensor in tensors), strict=True)
+    return torch.cat([attack(*part).detach() for part in parts])
+
+
+def count_correct(model, images, labels):
+    with torch.no_grad():
+        return int((in_batches(model, 50, images).argmax(1) == labels).sum())
+
+
+def show(title, header, rows):
+    cells = [[str(cell) for cell in row] for row in rows]
+    print(f"\n### {title}\n\n{Table('', title, header, cells).markdown()}", flush=True)
+
+
+def machine():
+    name = torch.cuda.get_device_name() if device() == "cuda" else platform.machine()
+    return f"{name}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, torch {torch.__version__}"

@@ -1,0 +1,157 @@
+"""What every attack must do. A new attack is covered as soon as it is registered."""
+
+import copy
+
+import pytest
+import torch
+from toys import EPS, Linear, wrong
+
+import feint
+from feint.attacks import bounded, minimal
+
+QUICK = {
+    "fb-pgd": "fb-pgd:targets=8",
+    "apgd-ce": "apgd-ce:steps=30",
+    "apgd-t": "apgd-t:steps=20",
+    "fab-t": "fab-t:steps=20",
+    "square": "square:queries=300",
+    "cw-l2": "cw-l2:steps=60,rounds=4,weight=0.1",
+    "perc-cw": "perc-cw:steps=60,rounds=4",
+}
+# The cascade is too slow for every test; its four parts are all here.
+BOUNDED = [QUICK.get(name, name) for name in bounded.ATTACKS if name != "autoattack"]
+MINIMAL = [
+    (QUICK.get(name, name), distance)
+    for name, attack in minimal.ATTACKS.items()
+    for distance in attack.distances
+]
+BUDGETS = {"linf": EPS, "l2": 0.5}
+
+
+def size(change, norm):
+    return change.flatten(1).norm(p=torch.inf if norm == "linf" else 2, dim=1)
+
+
+@pytest.mark.parametrize("norm", BUDGETS)
+@pytest.mark.parametrize("attack", BOUNDED)
+def test_bounded_results_are_real_and_within_budget(attack, norm, cnn, shapes, device):
+    cnn, images, labels = (part.to(device) for part in (cnn, *shapes))
+    result = feint.evaluate(cnn, images, labels, eps=BUDGETS[norm], norm=norm, attacks=attack)
+    adversarial = result.adversarial
+    assert torch.equal(wrong(cnn, adversarial, labels), ~result.robust)
+    assert size(adversarial - images, norm).max() <= BUDGETS[norm] * (1 + 1e-5)
+    assert 0 <= adversarial.min() <= adversarial.max() <= 1
+    assert torch.equal(adversarial[result.robust], images[result.robust])
+    assert 0 < result.robust_accuracy < result.clean_accuracy
+    assert (result.forward_passes[result.correct] > 0).all()
+    assert result.findings == []
+
+
+@pytest.mark.parametrize("attack", BOUNDED)
+def test_an_images_result_does_not_depend_on_the_batch(attack, cnn, shapes, monkeypatch):
+    together = feint.evaluate(cnn, *shapes, eps=EPS, attacks=attack)
+    monkeypatch.setattr("feint.engine.assembly.batch_size", lambda *_: 4)
+    apart = feint.evaluate(cnn, *shapes, eps=EPS, attacks=attack)
+    assert torch.equal(together.robust, apart.robust)
+    assert torch.allclose(together.adversarial, apart.adversarial, atol=1e-5)
+
+
+@pytest.mark.parametrize("norm", BUDGETS)
+@pytest.mark.parametrize(
+    ("attack", "classes", "slack"),
+    [
+        ("auto", 2, 0.002),
+        ("auto", 3, 0.002),
+        ("auto", 10, 0.002),
+        ("apgd-t", 3, 0.01),
+        ("apgd-t", 10, 0.01),
+        ("fab-t", 10, 0.06),
+        ("fgsm", 2, 0.002),
+        ("pgd", 2, 0.01),
+        ("cw", 2, 0.01),
+        ("apgd-ce", 2, 0.01),
+        ("fb-pgd:layer=logits,targets=8", 2, 0.7),
+        ("square:queries=2000", 2, 0.7),
+    ],
+)
+def test_bounded_attacks_reach_the_linear_optimum(attack, classes, slack, norm):
+    model = Linear(classes)
+    images, labels = model.examples(40)
+    boundary = model.boundary(images, norm)
+    eps = float(boundary.quantile(0.5))
+    robust = feint.evaluate(model, images, labels, eps=eps, norm=norm, attacks=attack).robust
+    assert robust[boundary > eps].all()
+    assert not robust[boundary < eps * (1 - slack)].any()
+
+
+def test_the_cascade_reaches_the_linear_optimum_at_the_published_cost():
+    model = Linear(10)
+    images, labels = model.examples(6)
+    boundary = model.boundary(images, "linf")
+    eps = float(boundary.quantile(0.5))
+    result = feint.evaluate(model, images, labels, eps=eps, attacks="autoattack")
+    assert torch.equal(result.robust, boundary > eps)
+    assert (result.backward_passes[result.robust] == 100 + 900 + 900).all()
+
+
+@pytest.mark.parametrize("targeted", [False, True])
+@pytest.mark.parametrize(("attack", "distance"), MINIMAL)
+def test_minimal_results_are_real_8_bit_images(attack, distance, targeted, cnn, shapes, device):
+    cnn, images, labels = (part.to(device) for part in (cnn, shapes[0][:6], shapes[1][:6]))
+    targets = (labels + 2) % 5 if targeted else None
+    result = feint.minimize(
+        cnn, images, labels, attack=attack, distance=distance, targets=targets, confidence=1
+    )
+    adversarial, logits = result.adversarial, cnn(result.adversarial)
+    assert result.success.all()
+    assert torch.allclose(adversarial, (adversarial * 255).round().clamp(0, 255) / 255, atol=1e-7)
+    if targeted:
+        assert torch.equal(logits.argmax(1), targets)
+        assert (logits.topk(2).values.diff() <= -1).all()
+    else:
+        assert (logits.amax(1) - logits.gather(1, labels[:, None])[:, 0] >= 1).all()
+    assert torch.allclose(result.column("l2").float(), size(adversarial - images, "l2"))
+
+
+@pytest.mark.parametrize(
+    ("attack", "slack"), [("auto", 1.06), ("ddn", 1.2), ("cw-l2:steps=200", 1.3)]
+)
+def test_minimal_attacks_approach_the_linear_optimum(attack, slack):
+    model = Linear(3)
+    images, labels = model.examples(12)
+    optimum = model.boundary(images, "l2")
+    found = feint.minimize(model, images, labels, attack=attack, distance="l2").distance
+    assert (found >= optimum * (1 - 1e-5)).all()
+    assert found.mean() <= slack * optimum.mean()
+
+
+def test_minimal_linf_is_exactly_the_linear_optimum():
+    model = Linear(10)
+    images, labels = model.examples(20)
+    found = feint.minimize(model, images, labels, distance="linf").distance
+    assert torch.equal((found * 255).round().float(), (model.boundary(images, "linf") * 255).ceil())
+
+
+def run_any(attack, model, images, labels, **options):
+    if isinstance(attack, str):
+        return feint.evaluate(model, images, labels, eps=EPS, attacks=attack, **options)
+    steps = None if "steps" in attack[0] else 12
+    return feint.minimize(
+        model, images, labels, attack=attack[0], distance=attack[1], steps=steps, **options
+    )
+
+
+@pytest.mark.parametrize("attack", BOUNDED + MINIMAL, ids=str)
+def test_runs_repeat_and_leave_the_caller_untouched(attack, cnn, shapes):
+    images, labels = shapes[0][:8], shapes[1][:8]
+    cnn.train().stem[1].eval()
+    cnn.stem[0].weight.requires_grad_(False)
+    before, pixels, random_state = copy.deepcopy(cnn), images.clone(), torch.get_rng_state()
+    first, second = (run_any(attack, cnn, images, labels, seed=3) for _ in range(2))
+    assert torch.equal(first.adversarial, second.adversarial)
+    assert torch.equal(images, pixels)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert [m.training for m in cnn.modules()] == [m.training for m in before.modules()]
+    assert all(map(torch.equal, cnn.state_dict().values(), before.state_dict().values()))
+    for ours, theirs in zip(cnn.parameters(), before.parameters(), strict=True):
+        assert (ours.requires_grad, ours.grad) == (theirs.requires_grad, None)

@@ -1,0 +1,166 @@
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from toys import EPS, wrong
+
+import feint
+from feint.attacks.bounded.apgd import checkpoint_gaps
+from feint.attacks.bounded.fab import move_to_plane
+from feint.engine import pool, start_engine
+from feint.engine.kernels import FrozenConv, Geometry
+from feint.engine.subject import borrow
+from feint.geometry.threat import Threat
+from feint.models import architectures
+from feint.runs.statistics import wilson_interval
+
+CPU = torch.device("cpu")
+
+
+@given(
+    channels=st.sampled_from([1, 3, 8]),
+    kernel=st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    stride=st.integers(1, 4),
+    padding=st.integers(0, 2),
+    dilation=st.integers(1, 2),
+    grouped=st.booleans(),
+    relu=st.booleans(),
+)
+def test_frozen_convolutions_match_autograd(
+    channels, kernel, stride, padding, dilation, grouped, relu
+):
+    generator, groups = torch.Generator().manual_seed(0), channels if grouped else 1
+    weight = torch.randn(2 * channels, channels // groups, *kernel, generator=generator)
+    bias = torch.randn(2 * channels, generator=generator)
+    x = torch.randn(2, channels, 13, 11, generator=generator).requires_grad_()
+    geometry = Geometry((stride,) * 2, (padding,) * 2, (dilation,) * 2, groups)
+    ours = FrozenConv(weight, bias, geometry, relu, torch.float32, 2)(x)
+    theirs = F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+    theirs = theirs.relu() if relu else theirs
+    seed = torch.randn(theirs.shape, generator=generator)
+    assert torch.allclose(ours, theirs, atol=1e-4)
+    assert torch.allclose(*(torch.autograd.grad(y, x, seed)[0] for y in (ours, theirs)), atol=1e-4)
+
+
+def with_random_statistics(model):
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.running_mean.normal_(0, 0.1)
+            module.running_var.uniform_(0.5, 1.5)
+            module.weight.data.uniform_(0.8, 1.6)
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    ("build", "head"),
+    [
+        (lambda: architectures.build("wrn-10-1", 10), "fc"),
+        (lambda: architectures.build("mobilenetv2", 10), "fc"),
+        (lambda: timm.create_model("test_resnet"), "fc"),
+        (lambda: timm.create_model("test_efficientnet"), "classifier"),
+        (lambda: timm.create_model("test_vit", img_size=32), "head"),
+        (
+            lambda: nn.Sequential(nn.Flatten(), nn.Linear(3072, 20), nn.ReLU(), nn.Linear(20, 4)),
+            "3",
+        ),
+    ],
+)
+def test_the_fast_copy_agrees_and_finds_the_heads_input(build, head):
+    torch.manual_seed(0)
+    model, images, seen = with_random_statistics(build()), torch.rand(3, 3, 32, 32), []
+    with model.get_submodule(head).register_forward_pre_hook(lambda _, args: seen.extend(args)):
+        logits = model(images)
+    with borrow(model, CPU, 0) as subject:
+        engine = start_engine(subject, images[:2], "float32")
+        output = engine.oracle.look(images, "pooled")
+    assert engine.description()["path"] == "fast copy, float32"
+    assert torch.allclose(output.logits, logits, atol=1e-4, rtol=1e-3)
+    assert torch.allclose(output.features, seen[0], atol=1e-4, rtol=1e-3)
+
+
+def test_a_named_layer_is_read_before_what_would_be_folded_into_it(cnn, shapes):
+    images = shapes[0][:3]
+    with borrow(cnn, CPU, 0) as subject:
+        features = start_engine(subject, images, "float32").oracle.look(images, "stem.0").features
+    assert torch.allclose(features, cnn.stem[0](images).flatten(1), atol=1e-5)
+    with pytest.raises(feint.FeintError, match="no layer 'stme'"):
+        feint.evaluate(cnn, *shapes, attacks="fb-pgd:layer=stme")
+
+
+def test_looking_at_results_only_now_and_then_loses_no_hit(cnn, shapes, monkeypatch):
+    """As on a GPU, where each look stalls the device."""
+    every_step = feint.evaluate(cnn, *shapes, eps=EPS, attacks="pgd")
+    monkeypatch.setitem(pool.STEPS_PER_LOOK, "cpu", 4)
+    sometimes = feint.evaluate(cnn, *shapes, eps=EPS, attacks="pgd")
+    assert torch.equal(sometimes.robust, every_step.robust)
+    assert torch.equal(wrong(cnn, sometimes.adversarial, shapes[1]), ~sometimes.robust)
+    assert sometimes.backward_passes.sum() > every_step.backward_passes.sum()
+
+
+def test_pass_counts_match_what_the_model_saw(cnn, shapes):
+    seen = {"forward": 0, "backward": 0}
+
+    def count(_, args, output):
+        seen["forward"] += len(output)
+        if output.requires_grad:
+            output.register_hook(lambda g: seen.update(backward=seen["backward"] + len(g)))
+
+    cnn.register_forward_hook(count)
+    overheads = []
+    for steps in (5, 30):
+        seen.update(forward=0, backward=0)
+        result = feint.evaluate(cnn, *shapes, eps=EPS, attacks=f"pgd:steps={steps}")
+        assert (result.backward_passes[result.robust] == steps).all()
+        assert result.backward_passes[result.correct & ~result.robust].float().mean() < 5
+        overheads.append([seen[way] - result.column(f"{way}_passes").sum() for way in seen])
+    assert overheads[0] == overheads[1]  # the probe and the clean pass
+
+
+def test_randomness_follows_the_image_not_its_place(cnn, shapes):
+    images, labels = shapes
+    forward = feint.evaluate(cnn, images, labels, eps=EPS, attacks="pgd")
+    backward = feint.evaluate(cnn, images.flip(0), labels.flip(0), eps=EPS, attacks="pgd")
+    reseeded = feint.evaluate(cnn, images, labels, eps=EPS, attacks="pgd", seed=1)
+    assert torch.allclose(forward.adversarial, backward.adversarial.flip(0), atol=1e-6)
+    assert not torch.allclose(forward.adversarial, reseeded.adversarial, atol=1e-6)
+
+
+@given(st.sampled_from(["linf", "l2"]), st.floats(0.001, 0.9), st.integers(0, 1000))
+def test_projection_and_rounding_stay_in_the_ball(norm, eps, seed):
+    generator, threat = torch.Generator().manual_seed(seed), Threat(norm, eps)
+    clean = torch.randint(256, (3, 3, 5, 5), generator=generator) / 255
+    points = threat.project(clean + torch.randn(clean.shape, generator=generator), clean)
+    rounded = threat.on_grid(points, clean)
+    assert threat.contains(points, clean).all()
+    assert torch.allclose(threat.project(points, clean), points, atol=1e-6)
+    assert threat.contains(rounded, clean).all()
+    assert torch.allclose(rounded * 255, (rounded * 255).round(), atol=1e-4)
+
+
+@given(st.sampled_from(["linf", "l2"]), st.floats(-8, 8), st.integers(0, 1000))
+def test_fabs_move_lands_on_the_plane_inside_the_box(norm, gap, seed):
+    generator = torch.Generator().manual_seed(seed)
+    points, normal = (
+        torch.rand(1, 3, 6, 6, generator=generator),
+        torch.randn(1, 3, 6, 6, generator=generator),
+    )
+    move = move_to_plane(points, normal, torch.tensor([gap]), norm)
+    assert (move * normal).sum() == pytest.approx(gap, abs=1e-3)
+    assert ((points + move - 0.5).abs() <= 0.5 + 1e-6).all()
+
+
+def test_apgd_checks_at_the_published_steps():
+    assert checkpoint_gaps(100, CPU).nonzero()[:, 0].tolist() == [22, 41, 57, 70, 80, 87, 93, 99]
+
+
+@given(st.integers(1, 5000), st.floats(0, 1))
+def test_intervals_match_scipy(total, share):
+    from scipy.stats import binomtest
+
+    hits = round(share * total)
+    assert wilson_interval(hits, total) == pytest.approx(
+        binomtest(hits, total).proportion_ci(method="wilson")
+    )
