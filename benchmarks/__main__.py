@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME...]: print Feint's figures beside its peers'. Run nothing else meanwhile."""
+"""python -m benchmarks [NAME...]: Feint beside its peers. Run nothing else meanwhile."""
 
 import sys
 

@@ -1,7 +1,6 @@
 """Times contenders one after another, each in a process of its own."""
 
 import multiprocessing
-import os
 import platform
 import resource
 import time
@@ -75,4 +74,4 @@ def show(title, header, rows):
 
 def machine():
     name = torch.cuda.get_device_name() if device() == "cuda" else platform.machine()
-    return f"{name}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"

@@ -55,7 +55,7 @@ def _attack(contender, name, count, targeted, steps):
 
 
 def as_8_bit(images, adversarial, fools):
-    """Round a peer's floats as kindly as can be: stretch each change until its rounding succeeds."""
+    """Round a peer's floats kindly: stretch each change until its rounding succeeds."""
     results, done = images.clone(), torch.zeros(len(images), dtype=torch.bool, device=images.device)
     for stretch in (1, 1.01, 1.03, 1.06, 1.1, 1.2, 1.35, 1.5, 2, 3, 5, 10, 30):
         rounded = (images.lerp(adversarial, stretch) * 255).round().clamp(0, 255) / 255

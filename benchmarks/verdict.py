@@ -1,4 +1,4 @@
-"""``auto`` and ``autoattack`` beside pyautoattack, whose verdicts are stored so that it runs once."""
+"""``auto`` and ``autoattack`` beside pyautoattack, whose stored verdicts save running it again."""
 
 import json
 import os

@@ -19,7 +19,7 @@ from toys import EPS, Wrapped, shapes_data
 import feint
 from feint import FeintError
 from feint.data import Reading, open_data, resolve_labels
-from feint.geometry.compression import encode, to_picture
+from feint.geometry.pictures import encode, to_picture
 
 IMAGES, LABELS = shapes_data(10, seed=4)
 LEVELS = (IMAGES * 255).round().byte()

@@ -36,7 +36,7 @@ class Settings:
     name: ClassVar[str]
 
     def __post_init__(self) -> None:
-        kinds = _annotations(type(self))
+        kinds = _annotations(type(self))  # type: ignore[arg-type]
         for setting in fields(self):
             what = f"The {self.name} setting {setting.name}"
             value = _convert(getattr(self, setting.name), kinds[setting.name], what)

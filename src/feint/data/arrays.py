@@ -3,7 +3,7 @@
 import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from feint.data.images import ImageSet, Label, Spool
 from feint.data.labels import IMAGE_KEYS, LABEL_KEYS, SPLITS, as_labels, find_key
-from feint.data.reading import Reading, from_picture
+from feint.data.reading import Reading
 from feint.errors import FeintError, one_line
+from feint.geometry.pictures import from_picture
 
 MAX_ARCHIVE_BYTES = 64 * 2**30
 _CHUNK_BYTES = 2**24
@@ -128,7 +129,7 @@ def _examples(dataset: Any, reading: Reading) -> Iterator[tuple[Tensor, Any]]:
             yield from_picture(reading.fit(image)), label
         elif isinstance(dataset, DataLoader) or getattr(image, "ndim", 0) == 4:
             batch = _as_batch(image)
-            yield from zip(batch, as_labels(label, len(batch)) or [None] * len(batch), strict=True)
+            yield from zip_longest(batch, as_labels(label, len(batch)) or ())
         else:
             yield _as_batch(_as_tensor(image)[None])[0], label
 

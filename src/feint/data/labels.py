@@ -12,8 +12,8 @@ from feint.data.images import ImageSet, Label
 from feint.errors import FeintError
 
 IMAGE_KEYS = ("image", "images", "img", "pixel_values", "x", "data", "arr_0")
-LABEL_KEYS = ("label", "labels", "true_label", "fine_label", "class", "class_id", "class_name")
-LABEL_KEYS += ("category", "y", "target", "targets", "arr_1")
+LABEL_KEYS = ["label", "labels", "true_label", "fine_label", "class", "class_id", "class_name"]
+LABEL_KEYS += ["category", "y", "target", "targets", "arr_1"]
 SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 

@@ -11,9 +11,10 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from feint.errors import FeintError, one_line
+from feint.geometry.pictures import from_picture, to_picture
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif")
-SUFFIXES += (".ppm", ".pgm", ".heic")
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+SUFFIXES |= {".ppm", ".pgm", ".heic"}
 MAX_PIXELS = 120_000_000
 MAX_FILE_BYTES = 2**30
 _RANGE_SLACK = 1e-4
@@ -57,8 +58,7 @@ class Reading:
         """Resize pixels that came as an array. Only resizing rounds them to 8 bits."""
         if self.size is None or image.shape[1:] == self.size:
             return image
-        levels = image if image.dtype == torch.uint8 else (image * 255).round().byte()
-        return from_picture(self.fit(Image.fromarray(levels.permute(1, 2, 0).squeeze(2).numpy())))
+        return from_picture(self.fit(to_picture(image)))
 
     def to_unit_range(self, extremes: Tensor) -> Callable[[Tensor], Tensor]:
         """The map into [0, 1] for arrays whose channels span these values, if there is one."""
@@ -79,10 +79,6 @@ class Reading:
             "(mean= and std=, or --mean and --std)"
         )
         raise FeintError(f"Pixels must lie in [0, 1] but span [{low:.3g}, {high:.3g}]; {remedy}.")
-
-
-def from_picture(picture: Image.Image) -> Tensor:
-    return torch.from_numpy(np.atleast_3d(picture).transpose(2, 0, 1).copy())
 
 
 def _as_displayed(picture: Image.Image) -> Image.Image:

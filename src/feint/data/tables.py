@@ -9,8 +9,8 @@ from feint.data.labels import LABEL_KEYS, SPLITS, as_labels, find_key
 from feint.data.reading import Reading
 from feint.errors import FeintError
 
-_FILE_KEYS = ("file", "file_name", "path", "file_path", "image", "image_path", "image_name")
-_FILE_KEYS += ("image_id", "img", "id", "name")
+_FILE_KEYS = ["file", "file_name", "path", "file_path", "image", "image_path", "image_name"]
+_FILE_KEYS += ["image_id", "img", "id", "name"]
 _TARGET_KEYS = ("target_class", "target_label", "target")
 
 Row = tuple[int, list[str]]

@@ -32,7 +32,7 @@ class FastCopy(TorchFunctionMode):
         super().__init__()
         self.dtype, self._batch = dtype, batch
         self._device = tape.calls[-1].result.device.type
-        # Keyed by the identity of the call's weight: how to build it, and how many calls it absorbs.
+        # By the identity of a call's weight: how to build it, and how many calls it absorbs.
         self._recipes: dict[int, tuple[Callable[[], Layer], int]] = {}
         self._layers: dict[int, Layer] = {}
         self._owed: dict[int, tuple[Tensor, int]] = {}
@@ -95,7 +95,7 @@ class FastCopy(TorchFunctionMode):
             norm = call.sole_user(_NORMS) if is_conv else call
             norm = norm if norm in pending else None
             pending.discard(norm)
-            affine = norm and _norm(*norm.args, **norm.kwargs)[1]
+            affine = _norm(*norm.args, **norm.kwargs)[1] if norm else None
             relu = _absorbs_relu(norm or call)
             if is_conv:
                 build = partial(self._conv, affine, relu, *constants[0], **constants[1])
@@ -122,7 +122,8 @@ class FastCopy(TorchFunctionMode):
         return FrozenConv(weight, bias, geometry, relu, self.dtype, self._batch)
 
     def _lone_norm(self, affine: Any, relu: bool) -> Layer:
-        return FrozenNorm(*affine(), relu)
+        scale, shift = affine()
+        return FrozenNorm(scale, shift, relu)
 
     def _linear(self, is_head: bool, weight: Tensor, bias: Tensor | None = None) -> Layer:
         # Logits need more digits than bfloat16 has. In float64 they also come out the same

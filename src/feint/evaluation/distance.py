@@ -49,7 +49,7 @@ class Request:
             raise unknown("distance", distance, minimal.DISTANCES)
         if distance not in attack.distances:
             raise FeintError(
-                f"{attack.name} minimises {attack.distances[0]}; for {distance} use the attack auto."
+                f"{attack.name} minimises {attack.distances[0]}; for {distance} use auto."
             )
         if not 0 <= self.confidence < math.inf:
             raise FeintError(f"The confidence must be zero or more, not {self.confidence}.")

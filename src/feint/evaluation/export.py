@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from feint.data import ImageSet
-from feint.geometry.compression import encode
+from feint.geometry.pictures import encode
 from feint.runs.atomic import write_atomically
 from feint.runs.run import png_path
 

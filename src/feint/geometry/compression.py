@@ -2,23 +2,13 @@
 
 import io
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from feint.errors import FeintError
-from feint.geometry.batch import LEVELS, to_bytes
-
-
-def to_picture(image: Tensor) -> Image.Image:
-    return Image.fromarray(to_bytes(image).permute(1, 2, 0).squeeze(2).cpu().numpy())
-
-
-def encode(image: Tensor, format: str, **options: object) -> bytes:
-    buffer = io.BytesIO()
-    to_picture(image).save(buffer, format, **options)
-    return buffer.getvalue()
+from feint.geometry.batch import LEVELS
+from feint.geometry.pictures import encode, from_picture
 
 
 def jpeg(images: Tensor, quality: int) -> Tensor:
@@ -26,8 +16,7 @@ def jpeg(images: Tensor, quality: int) -> Tensor:
     if not 1 <= quality <= 100:
         raise FeintError(f"JPEG quality must be from 1 to 100, not {quality}.")
     pictures = [Image.open(io.BytesIO(encode(image, "JPEG", quality=quality))) for image in images]
-    stacked = torch.from_numpy(np.stack([np.atleast_3d(picture) for picture in pictures]))
-    return stacked.permute(0, 3, 1, 2).contiguous().to(images) / LEVELS
+    return torch.stack([from_picture(picture) for picture in pictures]).to(images) / LEVELS
 
 
 def reduce_bit_depth(images: Tensor, bits: int, perc: bool = False) -> Tensor:

@@ -6,6 +6,7 @@ from pathlib import Path
 from PIL import Image
 
 from feint.errors import FeintError, one_line
+from feint.geometry.pictures import to_picture
 from feint.models.classifier import Card, Classifier
 
 
@@ -39,7 +40,7 @@ def _load_timm(name: str) -> Classifier:
     to_levels = timm.data.create_transform(**config, normalize=False)
 
     def resize(picture: Image.Image) -> Image.Image:
-        return Image.fromarray(to_levels(picture).permute(1, 2, 0).squeeze(2).numpy())
+        return to_picture(to_levels(picture))
 
     names = network.pretrained_cfg.get("label_names") or ()
     card = Card(name, tuple(config["input_size"][1:]), resize, names)
@@ -62,8 +63,7 @@ def _load_transformers(name: str) -> Classifier:
 
     def resize(picture: Image.Image) -> Image.Image:
         levels = processor(picture, do_rescale=False, do_normalize=False, return_tensors="pt")
-        pixels = levels["pixel_values"][0].float().round().clamp(0, 255).byte()
-        return Image.fromarray(pixels.permute(1, 2, 0).numpy())
+        return to_picture(levels["pixel_values"][0] / 255)
 
     size = resize(Image.new("RGB", (300, 300))).size[::-1]
     # Processors differ in how they standardise, so read the map off black and white.

@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 _COLORS = ("#0b62a4", "#d1495b", "#2a9d6f", "#e09f3e", "#7b5ea7", "#52616b", "#17a5b8", "#a0522d")
 _MARKERS = "os^Dv<>P"
@@ -34,7 +34,7 @@ class Figure:
         import matplotlib
         from matplotlib.figure import Figure as Canvas
 
-        style = {"text.parse_math": False, "svg.hashsalt": "feint", "pdf.fonttype": 42}
+        style: Any = {"text.parse_math": False, "svg.hashsalt": "feint", "pdf.fonttype": 42}
         with matplotlib.rc_context(style), warnings.catch_warnings(action="ignore"):
             canvas = Canvas((6, 3.5), layout="constrained")
             axes = canvas.subplots()
@@ -49,7 +49,7 @@ class Figure:
                     continue
                 marker = _MARKERS[at % len(_MARKERS)] if len(series.x) <= 30 else None
                 drawn = "steps-post" if self.style == "steps" else "default"
-                handles += axes.plot(  # type: ignore[arg-type]
+                handles += axes.plot(
                     series.x, series.y, color=color, marker=marker, markersize=4, drawstyle=drawn
                 )
                 if series.band:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from feint.geometry.batch import LEVELS
 from feint.geometry.color import delta_e
-from feint.geometry.compression import to_picture
+from feint.geometry.pictures import to_picture
 from feint.geometry.texture import texture_mask
 from feint.runs import Run
 

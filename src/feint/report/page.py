@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from feint.geometry.compression import encode
+from feint.geometry.pictures import encode
 from feint.report import views
 from feint.report.figures import Figure
 from feint.report.gallery import Example, examples

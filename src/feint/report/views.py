@@ -57,20 +57,18 @@ def verdicts(summary: dict[str, Any]) -> list[Verdict]:
     clean = Verdict(
         "Clean accuracy",
         percent(summary["clean_accuracy"]),
-        f"{round(summary['clean_accuracy'] * images)} of {images}; 95% interval {interval(summary['clean_interval'])}"
+        _out_of(round(summary["clean_accuracy"] * images), images)
         if summary["labelled"]
         else "no labels: the model's own predictions stand in",
     )
     if summary["kind"] == "evaluate":
-        detail = (
-            f"{summary['robust']} of {images}; 95% interval {interval(summary['robust_interval'])}"
-        )
+        detail = _out_of(summary["robust"], images)
         label = f"Robust accuracy at {summary['threat']}"
         return [Verdict(label, percent(summary["robust_accuracy"]), detail), clean]
     measure, settings = _minimised(summary), summary["settings"]
     goal = "targeted" if settings["targeted"] else "untargeted"
     goal += f", confidence {settings['confidence']:g}" if settings["confidence"] else ""
-    detail = f"{summary['successes']} of {summary['attacked']}; 95% interval {interval(summary['success_interval'])}"
+    detail = _out_of(summary["successes"], summary["attacked"])
     if summary["wrong_to_begin_with"]:
         detail += f"; {summary['wrong_to_begin_with']} more were wrong to begin with"
     return [
@@ -96,7 +94,7 @@ def main_tables(summary: dict[str, Any]) -> list[Table]:
             for title, key in (("Mean", "means"), ("Median", "medians"))
         ]
         passes = [summary[f"{way}_passes"] / summary["images"] for way in ("forward", "backward")]
-        note = f"Each image took {passes[0]:.0f} forward and {passes[1]:.0f} backward passes on average."
+        note = f"Per image: {passes[0]:.0f} forward and {passes[1]:.0f} backward passes."
         header = ["", *(heading for heading, _, _ in MEASURES.values())]
         distances = Table("distances", "Distances of the successes", header, rows, note=note)
         return [distances, _follow_ups(summary)] if summary["follow_ups"] else [distances]
@@ -165,7 +163,7 @@ def figures(runs: Sequence[Run]) -> list[Figure]:
     for run in runs:
         for axes, series in _curves(run, run_name(run, runs) if len(runs) > 1 else ""):
             charts.setdefault(axes, []).append(series)
-    return [Figure(*axes[:4], series, axes[4]) for axes, series in charts.items()]  # type: ignore[call-arg,arg-type]
+    return [Figure(*axes[:4], series, axes[4]) for axes, series in charts.items()]  # type: ignore[call-arg]
 
 
 def _curves(run: Run, name: str) -> list[tuple[tuple, Series]]:
@@ -297,6 +295,10 @@ def _budgets(summary: dict[str, Any]) -> Table:
         for point in summary["curve"]
     ]
     return Table("budgets", "Budgets", ["Budget", "Robust accuracy", "95% interval"], rows)
+
+
+def _out_of(hits: int, total: int) -> str:
+    return f"{hits} of {total}; 95% interval {interval(wilson_interval(hits, total))}"
 
 
 def _minimised(summary: dict[str, Any]) -> str:

@@ -7,16 +7,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
 from feint.errors import FeintError
+from feint.geometry.pictures import from_picture
 
 FORMAT = 1
 SUMMARY, RECORDS, GALLERY = "summary.json", "records.parquet", "gallery.safetensors"
@@ -51,7 +50,7 @@ class Run:
         if not png_path(self.path, index).is_file():
             return None
         with Image.open(png_path(self.path, index)) as picture:
-            return torch.tensor(np.atleast_3d(picture)).permute(2, 0, 1) / 255
+            return from_picture(picture) / 255
 
     def gallery(self) -> dict[int, dict[str, Tensor]]:
         """A few examples by index: ``clean``, ``adversarial``, and FB-PGD's ``guide`` if any."""

@@ -34,7 +34,7 @@ class Layout:
         }
 
     def table(self) -> Table:
-        """A row for each combination of the axes, but for the one that is spread over columns."""
+        """A row for each combination of the axes, but for the one spread over the columns."""
         experiment, across = self._experiment, self._experiment.columns
         down = [axis for axis in experiment.axes if axis != across]
         columns = self._places([across] if across else [])
@@ -73,7 +73,7 @@ class Layout:
             x: list = [float(Fraction(label.removesuffix("%"))) for label in labels]
         except ValueError:
             x = labels
-        figures = []
+        figures: list[Figure] = []
         for name, panel in itertools.product(experiment.values, self._places(others[:-1])):
             series = [
                 Series(

@@ -5,16 +5,21 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from string import Template
 from typing import Any
+
+import torch
 
 from feint.attacks import minimal
 from feint.errors import FeintError, unknown
 from feint.evaluation.distance import Request
 from feint.evaluation.robustness import parse_attacks, parse_threats
 from feint.evaluation.session import Options
+from feint.models import architectures
+from feint.models.loading import names_code
 from feint.report.views import MEASURES
 from feint.training import defenses
 from feint.training.recipe import Recipe as TrainingRecipe
@@ -154,6 +159,7 @@ def _checked(job: str, settings: dict[str, Any]) -> dict[str, Any]:
         defenses.resolve(settings["defense"])
         if "arch" not in settings or settings.get("checkpoint", "best") not in ("best", "last"):
             raise FeintError("A defense needs an arch, and its checkpoint is best or last.")
+        _check_architecture(settings["arch"])
         training = training_options(settings)
         training.pop("limit", None)
         TrainingRecipe(**training)
@@ -165,6 +171,13 @@ def _checked(job: str, settings: dict[str, Any]) -> dict[str, Any]:
         attack = minimal.resolve(settings.get("attack", "auto"), settings.get("steps"))
         Request(attack, settings.get("distance"), confidence=settings.get("confidence", 0)).task()
     return settings
+
+
+@cache
+def _check_architecture(name: str) -> None:
+    if not names_code(name):
+        with torch.device("meta"):
+            architectures.build(name, 10)
 
 
 def training_options(settings: dict[str, Any]) -> dict[str, Any]:

@@ -142,7 +142,7 @@ def _measure(result: Result, cell: dict[str, Any], device: str) -> Measurements:
 
 
 def _check_data(cells: list[dict[str, Any]]) -> None:
-    """Every data set must open before the first cell runs, and none may test on what it trains on."""
+    """Every data set must open before any cell runs, and none may test on what it trains on."""
     for source, split, trains in {
         (c["data"], c.get("split", "test"), "defense" in c) for c in cells
     }:

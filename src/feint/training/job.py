@@ -84,7 +84,7 @@ def train(
                         f"{classes} classes."
                     )
                 if learner.engine.oracle.fast:
-                    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                    model.to(memory_format=torch.channels_last)
                 trainer = Trainer(learner, defense, recipe, batches, folder.team)
                 job = _Job(model, learner, trainer, defense, folder, options)
                 job.run(recipe.epochs, len(batches), data.source)

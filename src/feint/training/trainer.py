@@ -77,7 +77,7 @@ class Trainer:
         return {"epoch": number + 1, "lr": rate, "loss": float(total) / steps, **self._score()}
 
     def _score(self) -> dict[str, float]:
-        """Accuracy when clean and under ten steps on the margin, which label smoothing cannot fool."""
+        """Accuracy when clean and under CW-10, which soft labels mislead less than PGD."""
         learner, held_out, counts = self._learner, self._batches.held_out, np.zeros(2)
         predict = learner.engine.verifier.predict
         with learner.crafting():

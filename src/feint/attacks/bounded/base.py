@@ -48,7 +48,7 @@ class BoundedAttack(Settings):
 
 @dataclass(frozen=True)
 class BallSearch(Search):
-    """Remembers each row's point of least margin, and has it verified once that looks like a hit."""
+    """Remembers each row's point of least margin, and has it verified if it looks like a hit."""
 
     threat: Threat
     reports: ClassVar[tuple[str, ...]] = ("prediction",)

@@ -47,7 +47,7 @@ class _Call(BallSearch):
         points = points.detach().to(rows.clean)
         if not self.threat.contains(points, rows.clean).all():
             raise FeintError(
-                f"The attack {self.attack} returned images outside [0, 1] or the budget {self.threat}."
+                f"The attack {self.attack} returned images outside [0, 1] or {self.threat}."
             )
         rows.forward_passes += round(model.forwards / len(rows))
         rows.backward_passes += round(model.backwards / len(rows))

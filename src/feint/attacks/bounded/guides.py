@@ -69,7 +69,7 @@ class Guides:
         return self._features[key][place % size]
 
     def linear_head(self, samples: int) -> Tensor:
-        """The linear map from pooled features that best predicts the logits: (classes, features)."""
+        """The best linear map from pooled features to logits: (classes, features)."""
         if samples not in self._heads:
             rng, size = np.random.default_rng(0), self._engine.oracle.batching.size
             outputs = []

@@ -14,7 +14,7 @@ _FIXED = {"resnet18": ResNet18, "mobilenetv2": MobileNetV2, "densenet121": Dense
 
 
 def build(name: str, classes: int, channels: int = 3) -> nn.Module:
-    """An untrained network: ``wrn-D-K``, ``resnet18``, ``mobilenetv2``, ``densenet121``, ``timm/…``."""
+    """An untrained ``wrn-D-K``, ``resnet18``, ``mobilenetv2``, ``densenet121`` or ``timm/…``."""
     if name in _FIXED:
         return _FIXED[name](classes, channels)
     if name.startswith("timm/"):

@@ -18,7 +18,7 @@ Waves = Generator[list[Attempt], list[Outcome], None]
 
 
 class Round(NamedTuple):
-    """A runner enters if ``share`` of its reach plus ``repeats`` of its last gain closes its gap."""
+    """A runner enters if ``share`` of its reach plus ``repeats`` last gains close its gap."""
 
     steps: int
     stride: float
@@ -108,7 +108,7 @@ class Race:
         yield from self._photo_finish()
 
     def restart(self, runners: Sequence[Runner]) -> Waves:
-        """Send runners off again from starts that differ widely in the logits (Tashiro et al. 2020)."""
+        """Send runners off again from output-diversified starts (Tashiro et al. 2020)."""
         if not runners:
             return
         threat, classes = self.arena.threat, self.arena.engine.classes

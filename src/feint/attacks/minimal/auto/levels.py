@@ -1,7 +1,7 @@
 """The least L∞ change, which on 8-bit images is a whole number of levels.
 
 After each success the search tries one level fewer. A success at one level is the optimum, so it
-stops there, as it does when a level is plainly out of reach.
+stops there.
 """
 
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class LevelSearch(Steering):
         sure = margin < -2 * self.task.oracle(engine).noise
         rows.done = rows.done | (sure & (size <= 1))
 
-        # By the gradient, how many levels the boundary is away, and how much the present ball has left.
+        # By the gradient: the levels to the boundary, and what this ball still has to give.
         sign = gradient.sign()
         per_level = dot(gradient, sign).clamp_min(1e-30)
         distance = margin / per_level

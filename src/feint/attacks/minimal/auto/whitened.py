@@ -86,7 +86,9 @@ class PerceptualSearch(EuclideanSearch):
         super().start(rows, rngs)
         eye = torch.eye(rows.clean.shape[1], device=rows.clean.device)[:, :, None, None]
         rows.cover = 1 + _COVER * texture(rows.clean).mean(1, keepdim=True)
-        rows.metric = color.local_metric(rows.clean) + eye * (_RIDGE + _FROZEN * ~rows.mask[:, None])
+        rows.metric = color.local_metric(rows.clean) + eye * (
+            _RIDGE + _FROZEN * ~rows.mask[:, None]
+        )
         rows.inverse = lattice.invert(rows.metric) * (rows.mask[:, None] & rows.mask[:, :, None])
         rows.costs = lattice.corner_costs(rows.metric)
 
