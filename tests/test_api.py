@@ -137,6 +137,11 @@ def test_random_targets_are_wrong_classes_and_are_reached(cnn, shapes):
     assert torch.equal(cnn(result.adversarial).argmax(1), result.column("target"))
 
 
+def test_a_target_may_be_named(cnn, shapes):
+    result = feint.minimize(cnn, *shapes, limit=2, steps=30, classes=list("abcde"), targets="d")
+    assert cnn(result.adversarial).argmax(1).tolist() == [3, 3]
+
+
 def test_grey_images(cnn, shapes):
     model = Wrapped(cnn, before=lambda x: x.expand(-1, 3, -1, -1))
     assert feint.minimize(model, shapes[0][:3, :1], steps=40).success.all()

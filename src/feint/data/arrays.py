@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from feint.data.images import ImageSet, Label, Spool
 from feint.data.labels import IMAGE_KEYS, LABEL_KEYS, SPLITS, as_labels, find_key
-from feint.data.reading import Reading
+from feint.data.reading import MAX_PIXELS, Reading
 from feint.errors import FeintError, one_line
 from feint.geometry.pictures import from_picture
 
@@ -87,7 +87,7 @@ def _npy_chunks(file: Any, limit: int | None) -> tuple[int, Iterator[Tensor]]:
     version = np.lib.format.read_magic(file)
     read_header = getattr(np.lib.format, f"read_array_header_{version[0]}_0")
     shape, by_column, dtype = read_header(file)
-    if dtype.hasobject or len(shape) not in (3, 4):
+    if dtype.hasobject or len(shape) not in (3, 4) or math.prod(shape[1:]) > 3 * MAX_PIXELS:
         raise ValueError(f"its images are an array of {dtype} with shape {shape}")
 
     def chunks() -> Iterator[Tensor]:

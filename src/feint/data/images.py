@@ -15,6 +15,7 @@ from torch import Tensor
 from feint.errors import FeintError
 
 Label = int | str
+MAX_MODEL_SIDE = 2048
 _BATCH_VALUES = 2**21
 
 
@@ -41,7 +42,13 @@ class ImageSet:
 
     @cached_property
     def shape(self) -> torch.Size:
-        return self.load(0).shape
+        shape = self.load(0).shape
+        if shape[1] * shape[2] > MAX_MODEL_SIDE**2:
+            raise FeintError(
+                f"The image {self.name(0)} is {_size(shape)}, and Feint attacks at most "
+                f"{MAX_MODEL_SIDE}x{MAX_MODEL_SIDE} pixels; give the model's size with --size."
+            )
+        return shape
 
     def read(self, indices: Iterable[int]) -> Tensor:
         """Floats in [0, 1] of shape (N, C, H, W)."""

@@ -63,6 +63,8 @@ def resolve_labels(
     columns = [column for column in (data.labels, data.targets) if column is not None]
     stated = sorted({label for column in columns for label in column}, key=str)
     numeric = all(isinstance(label, int) for label in stated)
+    if not numeric and any(isinstance(label, int) for label in stated):
+        raise FeintError("Give the labels and the target classes both by name or both by number.")
     if model_names and classes not in (None, len(model_names)):
         raise FeintError(f"The model has {classes} classes but {len(model_names)} class names.")
     names, assumed = model_names or (), False
@@ -82,6 +84,16 @@ def resolve_labels(
         for column in (data.labels, data.targets)
     )
     return Labels(true, targets, names or (_imagenet()[1] if classes == 1000 else ()), assumed)
+
+
+def class_indices(stated: Sequence[Label], classes: int, names: Sequence[str]) -> np.ndarray:
+    """For classes that the caller gives by the model's own numbers or names."""
+    texts = [label for label in stated if isinstance(label, str)]
+    index_of = _match_names(texts, names, classes) if texts else {}
+    indices = np.array([index_of.get(label, label) for label in stated], dtype=np.int64)
+    if len(outside := indices[(indices < 0) | (indices >= classes)]):
+        raise FeintError(f"There is no class {outside[0]}; they run from 0 to {classes - 1}.")
+    return indices
 
 
 def _number_numeric(

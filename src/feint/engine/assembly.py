@@ -35,11 +35,6 @@ class Engine:
     random: bool
     findings: list[str]
 
-    @property
-    def rounded(self) -> bool:
-        """Whether the oracle works in less than float32."""
-        return self.oracle.fast is not None and self.oracle.fast.dtype != torch.float32
-
     def description(self) -> dict[str, str | int]:
         """What the search runs on."""
         fast = self.oracle.fast
@@ -85,17 +80,16 @@ def start_engine(
         with suppress(RuntimeError):  # not every model can take this faster layout
             subject(probe, torch.channels_last)
             verifier.layout = torch.channels_last
-    engine: Engine = Engine(
+    return Engine(
         subject,
         oracle,
-        cache(lambda: oracle_in([torch.float32]) if engine.rounded else oracle),
+        cache(lambda: oracle_in([torch.float32]) if oracle.rounded else oracle),
         verifier,
         classes=diagnosis.sample.logits.shape[1],
         differentiable=diagnosis.differentiable,
         random=diagnosis.random,
         findings=diagnosis.findings,
     )
-    return engine
 
 
 def _adopt(oracle: Oracle, fast: FastCopy, diagnosis: Diagnosis, probe: Tensor) -> bool:

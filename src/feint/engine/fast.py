@@ -84,9 +84,10 @@ class FastCopy(TorchFunctionMode):
         for call in frozen:
             if call not in pending:
                 continue
-            constants = call.args[1:], call.kwargs  # not the call, which holds on to activations
             if call.function is F.linear:
-                build = partial(self._linear, call.result.ndim == 2, *constants[0], **constants[1])
+                build = partial(
+                    _linear, self.dtype, call.result.ndim == 2, *call.args[1:], **call.kwargs
+                )
                 self._recipes[id(call.args[1])] = build, 0
                 continue
             is_conv = call.function is F.conv2d
@@ -98,41 +99,47 @@ class FastCopy(TorchFunctionMode):
             affine = _norm(*norm.args, **norm.kwargs)[1] if norm else None
             relu = _absorbs_relu(norm or call)
             if is_conv:
-                build = partial(self._conv, affine, relu, *constants[0], **constants[1])
+                build = partial(
+                    _conv, self.dtype, self._batch, affine, relu, *call.args[1:], **call.kwargs
+                )
             else:
-                build = partial(self._lone_norm, affine, relu)
+                build = partial(_lone_norm, affine, relu)
             self._recipes[id(call.args[1])] = build, relu + (is_conv and norm is not None)
 
-    def _conv(
-        self,
-        affine: Callable[[], tuple[Tensor, Tensor]] | None,
-        relu: bool,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: int = 1,
-    ) -> Layer:
-        if affine:
-            scale, shift = affine()
-            weight = weight * scale.view(-1, 1, 1, 1)
-            bias = shift if bias is None else bias * scale + shift
-        geometry = Geometry(_pair(stride), _pair(padding), _pair(dilation), groups)
-        return FrozenConv(weight, bias, geometry, relu, self.dtype, self._batch)
 
-    def _lone_norm(self, affine: Any, relu: bool) -> Layer:
+def _conv(
+    dtype: torch.dtype,
+    batch: int,
+    affine: Callable[[], tuple[Tensor, Tensor]] | None,
+    relu: bool,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Layer:
+    if affine:
         scale, shift = affine()
-        return FrozenNorm(scale, shift, relu)
+        weight = weight * scale.view(-1, 1, 1, 1)
+        bias = shift if bias is None else bias * scale + shift
+    geometry = Geometry(_pair(stride), _pair(padding), _pair(dilation), groups)
+    return FrozenConv(weight, bias, geometry, relu, dtype, batch)
 
-    def _linear(self, is_head: bool, weight: Tensor, bias: Tensor | None = None) -> Layer:
-        # Logits need more digits than bfloat16 has. In float64 they also come out the same
-        # whatever the batch, which float32 matrix products do not promise.
-        exact = is_head and weight.numel() <= _MAX_EXACT_HEAD
-        dtype = torch.float64 if exact else self.dtype
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        result = torch.float32 if exact else dtype
-        return lambda x: F.linear(x.to(dtype), weight, bias).to(result)
+
+def _lone_norm(affine: Any, relu: bool) -> Layer:
+    scale, shift = affine()
+    return FrozenNorm(scale, shift, relu)
+
+
+def _linear(dtype: torch.dtype, is_head: bool, weight: Tensor, bias: Tensor | None = None) -> Layer:
+    # Logits need more digits than bfloat16 has. In float64 they also come out the same
+    # whatever the batch, which float32 matrix products do not promise.
+    exact = is_head and weight.numel() <= _MAX_EXACT_HEAD
+    dtype = torch.float64 if exact else dtype
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    result = torch.float32 if exact else dtype
+    return lambda x: F.linear(x.to(dtype), weight, bias).to(result)
 
 
 def _absorbs_relu(call: Call) -> bool:

@@ -49,6 +49,11 @@ class Oracle:
         self._pooled = pooled_tap(diagnosis.sample.tape, len(probe))
         self._named: dict[str, tuple[FastCopy | None, Tap]] = {}
 
+    @property
+    def rounded(self) -> bool:
+        """Whether it works in less than float32."""
+        return self.fast is not None and self.fast.dtype != torch.float32
+
     def output(self, points: Tensor, layer: str = LOGITS) -> Output:
         """One differentiable pass, neither batched nor counted."""
         fast, tap = self._view(layer)

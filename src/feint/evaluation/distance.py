@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,17 @@ from torch import Tensor
 
 from feint.attacks import minimal
 from feint.data import ImageSet, Reading
-from feint.data.labels import as_labels
+from feint.data.labels import as_labels, class_indices
 from feint.engine import Case, Goal, Plan
 from feint.errors import FeintError, unknown
 from feint.evaluation.export import export_png, gallery
 from feint.evaluation.results import Minimization
-from feint.evaluation.session import Finished, Options, Session, open_session
+from feint.evaluation.session import Batches, Finished, Options, Session, open_session
 from feint.evaluation.survival import survival, transfer
-from feint.geometry.batch import LEVELS, quantize, to_bytes
+from feint.geometry.batch import quantize, to_bytes
 from feint.geometry.quality import MEASURES, measure
 from feint.models import Classifier, fingerprint
-from feint.runs.journal import Record
+from feint.runs.journal import KeptImages, Record
 from feint.runs.statistics import wilson_interval
 from feint.runs.writing import write_gallery, write_records
 
@@ -62,11 +63,12 @@ class Request:
 def minimize(
     model: Any, images: Any, labels: Any, request: Request, options: Options
 ) -> Minimization:
-    task, masks = request.task(), _as_masks(request.mask)
+    task, masks, targets = request.task(), _as_masks(request.mask), _as_targets(request.targets)
     settings = {
         "attack": {"name": request.attack.name, **request.attack.values()},
         "distance": task.distance,
         "targeted": task.goal.targeted,
+        "targets": targets and hashlib.sha256(repr(targets).encode()).hexdigest(),
         "confidence": task.goal.confidence,
         "mask": None if masks is None else hashlib.sha256(masks.numpy().tobytes()).hexdigest(),
         "survival": request.survival,
@@ -77,8 +79,9 @@ def minimize(
         if task.distance == "ciede2000" and data.shape[0] not in (1, 3):
             raise FeintError("CIEDE2000 needs RGB or grey images; use the distance l2 or linf.")
         _check_masks(masks, data)
-        stated = data.targets if request.targets is None else _targets(request.targets, data)
-        return replace(data, load=lambda index: _on_grid(data.load(index)), targets=stated)
+        if targets and len(targets) not in (1, len(data), options.limit):
+            raise FeintError(f"There are {len(data)} images but {len(targets)} targets.")
+        return replace(data, load=lambda index: _on_grid(data.load(index)))
 
     with open_session(
         "minimize", model, images, labels, options, settings, request.attack.steps, prepare
@@ -102,16 +105,17 @@ class _Search:
         session = self.session
         table = self._table()
         summary = session.summary(self._summary(table))
-        result = Minimization(summary, table, self._example, session.data, session.model)
+        stages = {index: _STAGE for index, record in self.records.items() if record["success"]}
+        found = KeptImages(session.journal, stages, session.data.shape)
+        result = Minimization(summary, table, found.get, session.data, session.model)
         if session.team.leads:
             summary["follow_ups"] = self._follow_ups(result)
         if session.folder is None:
             return result
-        found = [index for index, record in self.records.items() if record["success"]]
-        session.stage("export", found, self._export)
+        session.stage("export", list(found), partial(_export, session.folder.path, found))
         if session.team.leads:
             changed = [index for index in found if self.records[index]["l0"]]
-            write_gallery(session.folder.path, gallery(session.data, changed, self._pixels, {}))
+            write_gallery(session.folder.path, gallery(session.data, changed, found, {}))
             write_records(session.folder.path, table)
             session.folder.finish(summary)
         session.team.wait()
@@ -128,6 +132,9 @@ class _Search:
     def _choose_targets(self) -> np.ndarray:
         """The given classes, or else a seeded wrong one for each image."""
         session = self.session
+        if stated := _as_targets(self.request.targets):
+            chosen = class_indices(stated, session.engine.classes, session.labels.names)
+            return np.resize(chosen, session.count)
         if session.labels.targets is not None:
             return session.labels.targets[: session.count]
         keys = (session.key(session.data.read([i])[0]) for i in range(session.count))
@@ -153,19 +160,6 @@ class _Search:
         measures = measure(case.image[None], case.adversarial[None])
         record = case.notes | {name: value.item() for name, value in measures.items()}
         return record | {"success": True}, to_bytes(case.adversarial)
-
-    def _pixels(self, index: int) -> Tensor:
-        return self.session.journal.image(_STAGE, index).view(self.session.data.shape) / LEVELS
-
-    def _example(self, index: int) -> Tensor | None:
-        return self._pixels(index) if self.records[index]["success"] else None
-
-    def _export(self, batches: Iterator[tuple[Sequence[int], Tensor]]) -> Iterator[list[Finished]]:
-        assert self.session.folder
-        for indices, _ in batches:
-            for index in indices:
-                export_png(self.session.folder.path, index, self._pixels(index))
-            yield [(index, {}, None) for index in indices]
 
     def _table(self) -> pa.Table:
         def column(key: str, kind: Callable[[], pa.DataType]) -> pa.Array:
@@ -207,16 +201,21 @@ class _Search:
         }
 
 
+def _export(folder: Path, found: KeptImages, batches: Batches) -> Iterator[list[Finished]]:
+    for indices, _ in batches:
+        for index in indices:
+            export_png(folder, index, found[index])
+        yield [(index, {}, None) for index in indices]
+
+
 def _on_grid(image: Tensor) -> Tensor:
     return image if image.dtype == torch.uint8 else quantize(image)
 
 
-def _targets(targets: Any, data: ImageSet) -> list[int | str]:
-    """One class for all images, or one for each, numbered as the model numbers them."""
-    single = np.ndim(targets.cpu() if isinstance(targets, Tensor) else targets) == 0
-    stated = as_labels(targets, 1 if single else len(data)) or []
-    stated = [x + data.first_label if isinstance(x, int) else x for x in stated]
-    return stated * len(data) if single else stated
+def _as_targets(targets: Any) -> list[int | str] | None:
+    if targets is None:
+        return None
+    return as_labels(targets, targets.numel() if isinstance(targets, Tensor) else np.size(targets))
 
 
 def _as_masks(mask: Any) -> Tensor | None:

@@ -1,6 +1,6 @@
 """The pictures that go into a run folder."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -20,14 +20,14 @@ def export_png(folder: Path, index: int, image: Tensor) -> None:
 def gallery(
     data: ImageSet,
     found: Sequence[int],
-    example: Callable[[int], Tensor],
+    images: Mapping[int, Tensor],
     guides: Mapping[int, int],
 ) -> dict[int, dict[str, Tensor]]:
     """The first few examples with their originals, so that a report needs no data set."""
     size = max(1, min(_GALLERY_SIZE, _GALLERY_VALUES // data.shape.numel()))
     chosen = [index for index in found if index in guides][: size // 2]
     chosen += [index for index in found[:size] if index not in chosen][: size - len(chosen)]
-    examples = {i: {"clean": data.read([i])[0], "adversarial": example(i)} for i in chosen}
+    examples = {i: {"clean": data.read([i])[0], "adversarial": images[i]} for i in chosen}
     for index in examples.keys() & guides.keys():
         examples[index]["guide"] = data.read([guides[index]])[0]
     return examples

@@ -1,6 +1,8 @@
 """Robust accuracy at one or several budgets."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,9 @@ from feint.engine import Case, Plan
 from feint.errors import FeintError
 from feint.evaluation.export import export_png, gallery
 from feint.evaluation.results import Evaluation
-from feint.evaluation.session import Finished, Options, Session, open_session
+from feint.evaluation.session import Batches, Finished, Options, Session, open_session
 from feint.geometry.threat import Threat
-from feint.runs.journal import Record
+from feint.runs.journal import KeptImages, Record
 from feint.runs.statistics import wilson_interval
 from feint.runs.writing import write_exact_images, write_gallery, write_records
 from feint.settings import number
@@ -133,22 +135,17 @@ class _Contest:
             "attacks": self._stages,
             "curve": self._curve,
         }
+        stages = {index: hit["stage"] for index, hit in self._hits.items()}
+        found = KeptImages(session.journal, stages, session.data.shape)
         if session.folder is None:
-            return Evaluation(
-                session.summary(summary),
-                self._records({}),
-                self._example,
-                session.data,
-                session.model,
-            )
-        exported = session.stage("export", sorted(self._hits), self._export)
+            summary, records = session.summary(summary), self._records({})
+            return Evaluation(summary, records, found.get, session.data, session.model)
+        path = session.folder.path
+        exported = session.stage("export", list(found), partial(self._export, path, found))
         if session.team.leads:
-            path, hits = session.folder.path, sorted(self._hits)
-            write_exact_images(path, ((index, self._pixels(index)) for index in hits))
-            guides = {
-                i: hit["guide_image"] for i, hit in self._hits.items() if "guide_image" in hit
-            }
-            write_gallery(path, gallery(session.data, hits, self._pixels, guides))
+            guides = {i: h["guide_image"] for i, h in self._hits.items() if "guide_image" in h}
+            write_exact_images(path, found.items())
+            write_gallery(path, gallery(session.data, list(found), found, guides))
             write_records(path, self._records(exported))
             session.folder.finish(session.summary(summary))
         session.team.wait()
@@ -168,25 +165,19 @@ class _Contest:
             "robust_interval": wilson_interval(robust, count),
         }
 
-    def _pixels(self, index: int) -> Tensor:
-        flat = self.session.journal.image(self._hits[index]["stage"], index)
-        return flat.view(self.session.data.shape)
-
-    def _example(self, index: int) -> Tensor | None:
-        return self._pixels(index) if index in self._hits else None
-
-    def _export(self, batches: Iterator[tuple[Sequence[int], Tensor]]) -> Iterator[list[Finished]]:
+    def _export(
+        self, folder: Path, found: KeptImages, batches: Batches
+    ) -> Iterator[list[Finished]]:
         """Save as PNG the examples that still count after rounding to 8 bits."""
-        assert self.session.folder
         for indices, clean in batches:
-            exact = torch.stack([self._pixels(index) for index in indices]).to(clean.device)
+            exact = torch.stack([found[index] for index in indices]).to(clean.device)
             rounded = self.threat.on_grid(exact, clean)
             labels = torch.tensor(self.labels[list(indices)], device=clean.device)
             fools = self.engine.verifier.judge(rounded, labels).met
             keep = (fools & self.threat.contains(rounded, clean)).tolist()
             for index, image, kept in zip(indices, rounded, keep, strict=True):
                 if kept:
-                    export_png(self.session.folder.path, index, image)
+                    export_png(folder, index, image)
             yield [(i, {"png": kept}, None) for i, kept in zip(indices, keep, strict=True)]
 
     def _records(self, exported: dict[int, Record]) -> pa.Table:

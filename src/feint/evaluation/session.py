@@ -28,6 +28,7 @@ from feint.runs.run import FORMAT
 
 _SECONDS_PER_COMMIT = 2.5
 
+Batches = Iterator[tuple[Sequence[int], Tensor]]
 Finished = tuple[int, Record, Tensor | None]
 
 
@@ -57,7 +58,7 @@ class Session:
     def classify(self) -> tuple[np.ndarray, np.ndarray]:
         """Each clean image's label and predicted class."""
 
-        def work(batches: Iterator[tuple[Sequence[int], Tensor]]) -> Iterator[list[Finished]]:
+        def work(batches: Batches) -> Iterator[list[Finished]]:
             for indices, images in batches:
                 classes = self.engine.verifier.predict(images).tolist()
                 yield [(i, {"class": c}, None) for i, c in zip(indices, classes, strict=True)]
@@ -91,12 +92,12 @@ class Session:
         pool = Pool(self.engine, plan, saved)
         salt = zlib.crc32(name.encode())
 
-        def cases(batches: Iterator[tuple[Sequence[int], Tensor]]) -> Iterator[Case]:
+        def cases(batches: Batches) -> Iterator[Case]:
             for batch, images in batches:
                 for index, image, pixels in zip(batch, images, images.cpu(), strict=True):
                     yield Case(index, image, int(classes[index]), (*self.key(pixels), salt))
 
-        def work(batches: Iterator[tuple[Sequence[int], Tensor]]) -> Iterator[list[Finished]]:
+        def work(batches: Batches) -> Iterator[list[Finished]]:
             for finished in pool.run(cases(batches), crowd=-(-len(indices) // self.team.size)):
                 results = [(case, *finish(case)) for case in finished]
                 yield [
@@ -109,7 +110,7 @@ class Session:
         self,
         key: str,
         indices: Sequence[int],
-        work: Callable[[Iterator[tuple[Sequence[int], Tensor]]], Iterator[list[Finished]]],
+        work: Callable[[Batches], Iterator[list[Finished]]],
         snapshot: Callable[[], dict[int, dict]] = dict,
         name: str | None = None,
     ) -> dict[int, Record]:
@@ -179,7 +180,7 @@ class Session:
         tickets = itertools.takewhile(lambda ticket: ticket < len(parts), self.team.tickets())
         return (parts[ticket] for ticket in tickets)
 
-    def _read(self, parts: Iterator[Sequence[int]]) -> Iterator[tuple[Sequence[int], Tensor]]:
+    def _read(self, parts: Iterator[Sequence[int]]) -> Batches:
         device = self.engine.subject.device
         if device.type == "cpu":  # decoding ahead would only take cores from the model
             yield from ((part, self.data.read(part)) for part in parts)
@@ -212,7 +213,8 @@ def open_session(
     needed = options.limit and Guides.reach(options.limit, 2**63)
     data = adjust(open_data(images, labels, options.split, reading, needed))
     count = min(len(data), options.limit or len(data))
-    probe = data.read(range(min(count, 4 if data.shape.numel() < 2**15 else 2)))
+    values = data.shape.numel()
+    probe = data.read(range(min(count, 4 if values < 2**15 else 2 if values < 2**20 else 1)))
 
     with ExitStack() as stack:
         subject = stack.enter_context(borrow(classifier, device, options.seed))

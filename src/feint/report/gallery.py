@@ -63,6 +63,13 @@ def _example(run: Run, row: dict[str, Any], images: dict[str, Tensor]) -> Exampl
     clean, adversarial, summary = images["clean"], images["adversarial"], run.summary
     change = adversarial - clean
     largest = float(change.abs().max().clamp_min(1e-6))
+    # A few outliers would otherwise leave the rest of the change too faint to see.
+    gain = 0.5 / float(
+        change.abs()
+        .flatten()[:: 1 + change.numel() // 2**20]
+        .quantile(0.999)
+        .clamp_min(largest / 8)
+    )
     difference = delta_e(clean[None], adversarial[None])
     attack = summary["settings"].get("attack", {})
     ratio = attack.get("ratio") or _AHO_LAMBDA_RATIO
@@ -72,9 +79,9 @@ def _example(run: Run, row: dict[str, Any], images: dict[str, Tensor]) -> Exampl
         Panel("Original", class_name(summary, row["prediction"]), clean),
         Panel("Adversarial", class_name(summary, row["adversarial_prediction"]), adversarial),
         Panel(
-            f"Change, magnified {0.5 / largest:.0f}x",
+            f"Change, magnified {gain:.0f}x",
             f"at most {largest * LEVELS:.3g} grey levels",
-            0.5 + change * (0.5 / largest),
+            (0.5 + change * gain).clamp(0, 1),
         ),
         Panel("Texture mask", f"the busiest {ratio:.0%}", mask.float()),
         Panel(

@@ -30,6 +30,8 @@ class Page:
     examples: Sequence[Example] = ()
     commands: Sequence[str] = ()
     provenance: str = ""
+    assurance: str = ""
+    """Shown where there are no findings."""
 
     def write(self, path: Path) -> Path:
         write_atomically(path, _template().render(page=self).encode(errors="replace"))
@@ -67,7 +69,7 @@ def page_for(runs: Sequence[Run]) -> Page:
     (run,) = runs
     summary = run.summary
     return Page(
-        summary["model"],
+        "/".join(Path(summary["model"]).parts[-2:]),
         f"{summary['images']:,} images of {summary['data']}",
         views.verdicts(summary),
         summary["findings"],
@@ -75,6 +77,7 @@ def page_for(runs: Sequence[Run]) -> Page:
         examples(run),
         commands,
         json.dumps({key: summary[key] for key in _PROVENANCE}, indent=2),
+        views.assurance(summary),
     )
 
 

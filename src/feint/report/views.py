@@ -82,6 +82,18 @@ def verdicts(summary: dict[str, Any]) -> list[Verdict]:
     ]
 
 
+def assurance(summary: dict[str, Any]) -> str:
+    if summary["kind"] == "train":
+        return "These figures only chose the best epoch. For one to publish, run feint evaluate."
+    checked = "Feint's checks found no reason for distrust, and the model confirmed every example."
+    attacks = {attack["name"] for attack in summary["settings"].get("attacks", ())}
+    if attacks and not attacks & {"auto", "autoattack"}:
+        return (
+            f"{checked} Single attacks overrate some models: publish the default attack's figure."
+        )
+    return f"{checked} A stronger attack could still find more."
+
+
 def main_tables(summary: dict[str, Any]) -> list[Table]:
     """Short enough for a terminal."""
     if summary["kind"] == "evaluate":

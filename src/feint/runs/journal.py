@@ -5,7 +5,7 @@ import io
 import json
 import sqlite3
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -95,3 +95,20 @@ def _as_os_error() -> Iterator[None]:
         yield
     except sqlite3.OperationalError as error:
         raise OSError(errno.EIO, f"Could not record progress: {error}") from error
+
+
+class KeptImages(Mapping[int, Tensor]):
+    """The images that stages kept, as floats in [0, 1], read on demand."""
+
+    def __init__(self, journal: Journal, stage_of: dict[int, str], shape: torch.Size) -> None:
+        self._journal, self._stage_of, self._shape = journal, stage_of, shape
+
+    def __getitem__(self, index: int) -> Tensor:
+        image = self._journal.image(self._stage_of[index], index).view(self._shape)
+        return image / 255 if image.dtype == torch.uint8 else image
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted(self._stage_of))
+
+    def __len__(self) -> int:
+        return len(self._stage_of)

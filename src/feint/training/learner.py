@@ -23,14 +23,13 @@ class Learner:
         with torch.no_grad():
             self.engine = start_engine(Subject(model.eval()), probe, precision)
         self._oracle = self.engine.oracle
-        self._mixed = self._oracle.fast is not None and self._oracle.fast.dtype == torch.bfloat16
         model.train()
 
     def logits(self, images: Tensor) -> Tensor:
         """A training-mode pass that the update will differentiate."""
         if self._oracle.fast is not None:
             images = images.contiguous(memory_format=torch.channels_last)
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self._mixed):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self._oracle.rounded):
             return self.engine.subject(images)
 
     @contextmanager

@@ -59,7 +59,7 @@ class MinimalAttack(Settings):
     def plan(self, case: Case, task: Task, engine: Engine) -> Plan:
         outcomes = yield from self.search(case, task)
         rejected = _keep_closest(case, outcomes, task.goal, engine)
-        if rejected and case.adversarial is None and engine.rounded:
+        if rejected and case.adversarial is None and engine.oracle.rounded:
             outcomes = yield from self.search(case, replace(task, precise=True))
             _keep_closest(case, outcomes, task.goal, engine)
 
@@ -111,7 +111,7 @@ class Shrinking(Search):
         """Take note of 8-bit images, and return their margins: negative where they succeed."""
         noise = self.task.oracle(engine).noise
         margin = self.task.goal.margin(logits, rows.label)
-        if engine.rounded and not self.task.precise:
+        if self.task.oracle(engine).rounded:
             self._calibrate(rows, engine, images, margin)
         margin = margin + rows.bias
         if images.is_cpu and not (margin < 0).any():

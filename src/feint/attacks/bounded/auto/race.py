@@ -137,7 +137,7 @@ class Race:
         closest = {runner.target: runner for runner in reversed(self.runners)}
         close = [r for r in closest.values() if r.gap < max(self._noise, _TOO_CLOSE * r.reach)]
         close.sort(key=lambda runner: runner.gap)
-        if self.arena.engine.rounded:
+        if self.arena.engine.oracle.rounded:
             precise = replace(self._sprint, precise=True)
             yield from self._heat(close[:_FINALISTS], _PHOTO_FINISH, precise)
 
