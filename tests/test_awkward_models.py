@@ -93,6 +93,22 @@ def test_a_forward_pass_under_no_grad_is_attacked_through(cnn, data, truth):
     assert feint.evaluate(cnn, *data, eps=EPS).robust.sum() <= truth + 1
 
 
+def test_images_without_gradients_are_counted_and_searched_otherwise(cnn, data, truth):
+    """The probe sees only the first few images, and their gradients are sound."""
+
+    def blind_to_the_rest(x):
+        probed = (x[:, None] - data[0][:4]).abs().flatten(2).amax(2).amin(1) < 0.1
+        return torch.where(probed[:, None, None, None], x, x.detach())
+
+    model = Wrapped(cnn, before=blind_to_the_rest)
+    plain, auto = (
+        feint.evaluate(model, *data, eps=EPS, attacks=a) for a in ("cw", "auto:effort=0.3")
+    )
+    assert f"zero or NaN for {plain.robust[4:].sum()} of" in plain.findings[0]
+    assert auto.robust.sum() <= truth + 3 < plain.robust.sum()
+    assert auto.adversarial.isfinite().all()
+
+
 class Decoy(nn.Module):
     """Predicts with one head and hands out the gradients of another."""
 

@@ -226,6 +226,18 @@ def test_unknown_and_ambiguous_class_names_stop_the_run():
         resolve_labels(open_data(class_folders(["crane"] * 5, "birds")), 1000)
 
 
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["1", "2", "#DIV/0!"], "'#DIV/0!' is not"),
+        (["cat", "dog", "Cat"], "'Cat' and 'cat' differ"),
+    ],
+)
+def test_slips_do_not_become_classes(labels, message):
+    with pytest.raises(FeintError, match=message):
+        resolve_labels(open_data(IMAGES[:3], labels), None)
+
+
 def test_a_wrong_guess_at_the_class_order_is_caught(cnn):
     backwards = NAMES[::-1]
     with pytest.raises(FeintError, match="--classes"):

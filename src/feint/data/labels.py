@@ -1,6 +1,7 @@
 """From labels as a source states them to the model's class indices."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,8 +39,8 @@ def as_labels(values: Any, count: int) -> list[Label] | None:
     labels = array.ravel().tolist()
     if array.dtype.kind in "iub":
         return [int(label) for label in labels]
-    if all(re.fullmatch(r"[+-]?\d+([.,]0*)?", str(label).strip()) for label in labels):
-        return [int(re.split("[.,]", str(label))[0]) for label in labels]
+    if all(map(_is_whole, labels)):
+        return [int(float(str(label).replace(",", "."))) for label in labels]
     if array.dtype.kind == "f" or None in labels:
         raise FeintError("Labels must be whole numbers or class names, and none may be missing.")
     return [str(label).strip() for label in labels]
@@ -77,6 +78,7 @@ def resolve_labels(
         if not names and classes == len(CIFAR10) and set(map(_plain, texts)) <= set(CIFAR10):
             names = CIFAR10
         elif not names and classes in (None, len(texts)):
+            _check_own_names(texts)
             names, assumed = texts, classes is not None
         index_of = _match_names(texts, names, classes)
     true, targets = (
@@ -120,22 +122,39 @@ def _number_numeric(
     return {label: label + shift for label in stated}
 
 
+def _is_whole(label: object) -> bool:
+    match = re.fullmatch(r"[+-]?\d{1,9}([.,]0*|([.,]\d+)?E\+0\d)?", str(label).strip())
+    return match is not None and float(match[0].replace(",", ".")).is_integer()
+
+
+def _check_own_names(names: list[str]) -> None:
+    """Names that are about to become classes must not be slips of the pen."""
+    words = [name for name in names if not _is_whole(name)]
+    spellings = Counter(map(_plain, names))
+    twins = sorted((name for name in names if spellings[_plain(name)] > 1), key=_plain)
+    if len(words) < len(names) / 2:
+        problem = f"Most labels are numbers, but {words[0]!r} is not"
+    elif twins:
+        problem = f"The labels {twins[0]!r} and {twins[1]!r} differ only in how they are written"
+    else:
+        return
+    raise FeintError(f"{problem}; mend that, or list the classes in a file given with --classes.")
+
+
 def _match_names(
     stated: Sequence[str], names: Sequence[str], classes: int | None
 ) -> dict[Label, int]:
     vocabularies = [names, *(_imagenet() if classes == 1000 else ())]
-    exact = {name: index for index, name in enumerate(names) if names.count(name) == 1}
-    whole: dict[str, set[int]] = {}
-    synonyms: dict[str, set[int]] = {}
+    uses = Counter(names)
+    exact = {name: index for index, name in enumerate(names) if uses[name] == 1}
+    spelt: dict[str, set[int]] = {}
     for vocabulary in vocabularies:
         for index, name in enumerate(vocabulary):
-            whole.setdefault(_plain(name), set()).add(index)
-            for synonym in name.split(","):
-                synonyms.setdefault(_plain(synonym), set()).add(index)
+            for synonym in (name, *name.split(",")):
+                spelt.setdefault(_plain(synonym), set()).add(index)
     index_of: dict[Label, int] = {}
     for name in stated:
-        found = {exact[name]} if name in exact else whole.get(_plain(name), set())
-        found = found | synonyms.get(_plain(name), set()) if name not in exact else found
+        found = {exact[name]} if name in exact else spelt.get(_plain(name), set())
         if len(found) > 1:
             options = " or ".join(map(str, sorted(found)))
             raise FeintError(f"The class {name!r} could be {options}; use its number instead.")

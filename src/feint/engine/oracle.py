@@ -10,10 +10,11 @@ from torch import Tensor
 from feint.engine.batching import Batching
 from feint.engine.diagnosis import Diagnosis, input_gradient
 from feint.engine.fast import FastCopy
-from feint.engine.rows import Rows
+from feint.engine.rows import COUNTS, Rows
 from feint.engine.subject import Subject
 from feint.engine.tape import Tape
 from feint.engine.taps import LOGITS, POOLED, Tap, layer_tap, pooled_tap
+from feint.geometry.batch import peak
 
 _DRAWS = 8
 
@@ -88,13 +89,15 @@ class Oracle:
             return self.gradient(rows, points, loss, layer)
         pieces: list[tuple[Tensor, tuple[Tensor, ...]]] = []
         if len(at := needed.nonzero()[:, 0]):
-            pieces.append((at, self.gradient(rows[at], points[at], loss, layer)))
+            those = rows[at]
+            pieces.append((at, self.gradient(those, points[at], loss, layer)))
+            for name in COUNTS:
+                vars(rows)[name][at] = vars(those)[name]
         if score_rest:
             at = (~needed).nonzero()[:, 0]
             output = self.look(points[at], layer)
             pieces.append((at, (output.logits, loss(output, rows[at]))))
-        rows.forward_passes += self.draws * (needed | score_rest)
-        rows.backward_passes += self.draws * needed
+            rows.forward_passes[at] += self.draws
         slope = Slope(rows.full(0.0, self._classes), rows.full(0.0), torch.zeros_like(points))
         for at, piece in pieces:
             for whole, part in zip(slope, piece, strict=False):
@@ -116,9 +119,11 @@ class Oracle:
         def work(part: slice) -> list[Tensor]:
             return _mean([draw(part) for _ in range(self.draws)])
 
+        slope = Slope(*self.batching.map(len(points), work))
         rows.forward_passes += self.draws
         rows.backward_passes += self.draws
-        return Slope(*self.batching.map(len(points), work))
+        rows.blind_passes += self.draws * (peak(slope.gradient) == 0)
+        return slope
 
     def _view(self, layer: str) -> tuple[FastCopy | None, Tap | None]:
         if layer in (LOGITS, POOLED):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from feint.engine.assembly import Engine
-from feint.engine.rows import Rows
+from feint.engine.rows import COUNTS, Rows
 
 # On a GPU, looking at results stalls the queue of kernels, so it is done every few steps.
 STEPS_PER_LOOK = {"cpu": 1, "cuda": 4}
@@ -35,8 +35,7 @@ class Case:
     mask: Tensor | None = None
     adversarial: Tensor | None = None
     notes: dict[str, Any] = field(default_factory=dict)
-    forward_passes: int = 0
-    backward_passes: int = 0
+    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTS, 0))
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -138,7 +137,7 @@ class Pool:
             index: {
                 "outcomes": job.outcomes,
                 "rows": {},
-                "passes": (job.case.forward_passes, job.case.backward_passes),
+                "counts": job.case.counts,
             }
             for index, job in self._jobs.items()
         }
@@ -151,13 +150,13 @@ class Pool:
         return saved
 
     def _admit(self, case: Case) -> None:
-        saved = self._saved.pop(case.index, {"outcomes": {}, "rows": {}, "passes": (0, 0)})
+        saved = self._saved.pop(case.index, {"outcomes": {}, "rows": {}})
         job = self._jobs[case.index] = _Job(
             case, self._plan(case), saved["rows"], saved["outcomes"]
         )
         self._next_wave(job)
         if job.outcomes:
-            case.forward_passes, case.backward_passes = saved["passes"]
+            case.counts = saved["counts"]
 
     def _next_wave(self, job: _Job) -> None:
         while not job.open:
@@ -192,8 +191,8 @@ class Pool:
             values: list[Any] = [row[name] for row in fields]
             column = torch.stack(values) if isinstance(first, Tensor) else torch.tensor(values)
             setattr(rows, name, column.to(self._engine.subject.device))
-        rows.step, rows.forward_passes, rows.backward_passes = (rows.full(0) for _ in range(3))
-        rows.done, rows.hit = rows.full(False), rows.full(False)
+        rows.start_counts()
+        rows.step, rows.done, rows.hit = rows.full(0), rows.full(False), rows.full(False)
         keys = [(*seat.job.case.key, seat.serial + 1) for seat, _ in waiting]
         search.start(rows, [np.random.default_rng(key) for key in keys])
         return rows
@@ -209,9 +208,13 @@ class Pool:
             search.step(rows, self._engine)
             rows.step = rows.step + 1
         search.settle(rows, self._engine)
+        self._retire(search, lane, rows, steps)
 
-        status = [rows.hit, rows.done, rows.forward_passes, rows.backward_passes]
-        hits, done, forward, backward = torch.stack(status).tolist()
+    def _retire(self, search: Search, lane: _Lane, rows: Rows, steps: int) -> None:
+        """Take out the attempts that are over, and move their images on."""
+        seats = lane.seats
+        status = [vars(rows)[name] for name in ("hit", "done", *COUNTS)]
+        hits, done, *counts = torch.stack(status).tolist()
         for at, seat in enumerate(seats):
             seat.remaining -= steps
             case = seat.job.case
@@ -224,8 +227,8 @@ class Pool:
             if case.adversarial is None and seat.remaining and not done[at]:
                 staying.append(at)
                 continue
-            case.forward_passes += forward[at]
-            case.backward_passes += backward[at]
+            for name, column in zip(COUNTS, counts, strict=True):
+                case.counts[name] += column[at]
             if case.adversarial is None:
                 job.outcomes[seat.serial] = {k: _cell(vars(rows)[k][at]) for k in search.keeps}
             job.open -= 1

@@ -6,6 +6,9 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+COUNTS = ("forward_passes", "backward_passes", "blind_passes")
+"""What the oracle counts for each row. A blind pass is one whose gradient was zero or NaN."""
+
 
 class Rows(SimpleNamespace):
     """The state of several attempts: one attribute per quantity, one row per attempt."""
@@ -27,6 +30,9 @@ class Rows(SimpleNamespace):
     def full(self, value: float | bool, *shape: int) -> Tensor:
         """A new column."""
         return torch.full((len(self), *shape), value, device=self.label.device)
+
+    def start_counts(self) -> None:
+        vars(self).update({name: self.full(0) for name in COUNTS})
 
     def update(self, where: Tensor, **columns: Tensor) -> None:
         """Take new values in the rows where the flag is set."""

@@ -14,8 +14,8 @@ def check_shift(labels: np.ndarray, predictions: np.ndarray, classes: int) -> No
         shifted = labels + offset
         matches = shifted[shifted == predictions]
         fits = shifted.min() >= 0 and shifted.max() < classes
-        # Among many classes even one near miss is telling; among few, chance gives some.
-        telling = len(set(matches)) >= (1 if classes >= 100 else 3)
+        # Among many classes two near misses are telling; among few, chance gives more.
+        telling = len(set(matches)) >= (2 if classes >= 100 else 3)
         if fits and telling and len(matches) >= max(len(labels) / 2, 4 * right):
             raise FeintError(
                 f"The labels look shifted by one: the model gets {right} of {len(labels)} right, "

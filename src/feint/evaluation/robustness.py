@@ -117,7 +117,9 @@ class _Contest:
                 del self.survivors[index]
                 self._hits[index] = record | {"stage": key, "attack": name, "eps": self.threat.eps}
             else:
-                self.survivors[index] |= record
+                blind = 2 * record["blind_passes"] > record["backward_passes"]
+                notes = self.survivors[index]
+                notes |= record | {"blind": blind or notes.get("blind", False)}
         totals = ("forward_passes", "backward_passes", "seconds")
         row = {"attack": name, "eps": self.threat.eps, "attacked": len(indices)}
         row["broken"] = broken = sum(record["hit"] for record in records.values())
@@ -127,6 +129,13 @@ class _Contest:
 
     def result(self) -> Evaluation:
         session, correct = self.session, int((self.labels == self.predictions).sum())
+        blind = sum(notes.get("blind", False) for notes in self.survivors.values())
+        if blind and self.engine.differentiable:
+            self.findings.append(
+                f"Gradients were zero or NaN for {blind} of the {len(self.survivors)} images still "
+                "standing. Only attacks without gradients, which are weak, can reach those, so "
+                "they may not be robust. Look for a saturating layer, and name it with --bpda."
+            )
         summary = {
             "threat": str(self.threat),
             "clean_accuracy": correct / session.count,

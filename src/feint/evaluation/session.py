@@ -100,9 +100,7 @@ class Session:
         def work(batches: Batches) -> Iterator[list[Finished]]:
             for finished in pool.run(cases(batches), crowd=-(-len(indices) // self.team.size)):
                 results = [(case, *finish(case)) for case in finished]
-                yield [
-                    (case.index, record | _passes(case), image) for case, record, image in results
-                ]
+                yield [(case.index, record | case.counts, image) for case, record, image in results]
 
         return self.stage(key, indices, work, pool.snapshot, name)
 
@@ -256,7 +254,3 @@ def _folder(session: Session, probe: Tensor) -> RunFolder:
     )
     session.identity["model_response"] = folder.identity["model_response"] = answers
     return folder
-
-
-def _passes(case: Case) -> Record:
-    return {"forward_passes": case.forward_passes, "backward_passes": case.backward_passes}

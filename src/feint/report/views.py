@@ -88,9 +88,7 @@ def assurance(summary: dict[str, Any]) -> str:
     checked = "Feint's checks found no reason for distrust, and the model confirmed every example."
     attacks = {attack["name"] for attack in summary["settings"].get("attacks", ())}
     if attacks and not attacks & {"auto", "autoattack"}:
-        return (
-            f"{checked} Single attacks overrate some models: publish the default attack's figure."
-        )
+        return f"{checked} Single attacks overrate some models: publish the default's figure."
     return f"{checked} A stronger attack could still find more."
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from feint import api
-from feint.data import Reading, open_data
+from feint.data import open_data
 from feint.errors import FeintError
 from feint.evaluation.results import Result
 from feint.evaluation.survival import survival, transfer
@@ -146,7 +146,12 @@ def _check_data(cells: list[dict[str, Any]]) -> None:
     for source, split, trains in {
         (c["data"], c.get("split", "test"), "defense" in c) for c in cells
     }:
-        test = open_data(source, split=split, reading=Reading(), limit=1)
+        try:
+            test = open_data(source, split=split, limit=1)
+        except FeintError as error:
+            raise FeintError(
+                f"{error} A recipe's variables change with --set NAME=VALUE."
+            ) from None
         if trains and torch.equal(open_data(source, split="train", limit=1).load(0), test.load(0)):
             raise FeintError(
                 f"{source} has no separate train and test splits, so the study would attack the "

@@ -55,7 +55,7 @@ class Learner:
         self, loss: Loss, rows: Rows, start: Tensor, steps: int, size: float, layer: str = LOGITS
     ) -> Tensor:
         """Ascend a per-image loss. ``size`` is a share of the budget."""
-        rows.forward_passes, rows.backward_passes = rows.full(0), rows.full(0)
+        rows.start_counts()
 
         def gradient(points: Tensor) -> Tensor:
             return self._oracle.gradient(rows, points, loss, layer).gradient

@@ -78,7 +78,7 @@ def _keep_closest(case: Case, outcomes: list[Outcome], goal: Goal, engine: Engin
             continue
         label = torch.tensor([case.label], device=levels.device)
         verdict = engine.verifier.judge(levels[None] / LEVELS, label, goal)
-        case.forward_passes += int(verdict.passes)
+        case.counts["forward_passes"] += int(verdict.passes)
         if verdict.met:
             case.adversarial, case.notes["prediction"] = levels / LEVELS, int(verdict.prediction)
             break

@@ -36,12 +36,12 @@ class Auto(BoundedAttack):
     def run(self, arena: Arena) -> None:
         self._stage(arena, "race", arms.race, 1)
         for name, (kind, description) in _AUDITS.items():
-            if kind is arms.square and arena.engine.random:
-                continue  # it would only collect lucky draws
-            if kind is arms.square and not arena.engine.differentiable:
-                self._stage(arena, name, kind, _FULL_FORCE)
-            else:
+            # On a random model, Square would only collect lucky draws.
+            if kind is not arms.square or not arena.engine.random:
                 self._audit(arena, name, kind, description)
+        for name in ("fitted-head", "square"):
+            blind = [index for index, notes in arena.survivors.items() if notes["blind"]]
+            self._stage(arena, f"{name} where blind", _AUDITS[name][0], _FULL_FORCE, blind)
 
     def _audit(self, arena: Arena, name: str, kind: Kind, description: str) -> None:
         """Try a kind on a sample, then on all survivors if it pays, then at full force."""
