@@ -16,7 +16,7 @@ def subject(name, count):
     if name == "Inception-v3":
         model = assets.hub_model("inception_v3.tv_in1k")
         return model, *assets.nips17(FIRST_UNTUNED, FIRST_UNTUNED + count)
-    model, (images, labels) = assets.resnet20(name), assets.cifar10(4000, 4000 + 2 * count)
+    model, (images, labels) = assets.resnet20(name), assets.cifar10(4000, 4200 + count)
     right = model(images).argmax(1) == labels
     return model, images[right][:count], labels[right][:count], (labels[right][:count] + 1) % 10
 
