@@ -74,6 +74,15 @@ def test_a_different_run_is_never_overwritten(cnn, shapes):
     assert Path("run/summary.json").read_bytes() == stored
 
 
+def test_refused_input_does_not_block_the_corrected_run(cnn, shapes):
+    images, labels = shapes[0][shapes[1] < 4], shapes[1][shapes[1] < 4] + 1
+    with pytest.raises(FeintError, match="shifted"):
+        feint.evaluate(cnn, images, labels, eps=0, out="run")
+    assert (
+        feint.evaluate(cnn, images, labels, eps=0, out="run", label_offset=-1).clean_accuracy > 0.8
+    )
+
+
 def test_other_peoples_files_and_busy_folders_are_left_alone(cnn, shapes):
     Path("mine").mkdir()
     Path("mine/notes.txt").write_text("keep")

@@ -13,8 +13,8 @@ from feint.attacks.bounded import BoundedAttack
 from feint.errors import FeintError, unknown
 from feint.evaluation import distance as distance_job
 from feint.evaluation import robustness
+from feint.evaluation.opening import Options
 from feint.evaluation.results import Evaluation, Minimization
-from feint.evaluation.session import Options
 from feint.models import load_model
 from feint.progress import showing
 from feint.runs import Run, load_run

@@ -20,8 +20,9 @@ from feint.data.labels import as_labels, class_indices
 from feint.engine import Case, Goal, Plan
 from feint.errors import FeintError, unknown
 from feint.evaluation.export import export_png, gallery
+from feint.evaluation.opening import Options, open_session
 from feint.evaluation.results import Minimization
-from feint.evaluation.session import Batches, Finished, Options, Session, open_session
+from feint.evaluation.session import Batches, Finished, Session
 from feint.evaluation.survival import survival, transfer
 from feint.geometry.batch import quantize, to_bytes
 from feint.geometry.quality import MEASURES, measure

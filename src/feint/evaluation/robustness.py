@@ -15,8 +15,9 @@ from feint.attacks.bounded.guides import Guides
 from feint.engine import Case, Plan
 from feint.errors import FeintError
 from feint.evaluation.export import export_png, gallery
+from feint.evaluation.opening import Options, open_session
 from feint.evaluation.results import Evaluation
-from feint.evaluation.session import Batches, Finished, Options, Session, open_session
+from feint.evaluation.session import Batches, Finished, Session
 from feint.geometry.threat import Threat
 from feint.runs.journal import KeptImages, Record
 from feint.runs.statistics import wilson_interval

@@ -1,25 +1,20 @@
-"""One model and one data set, opened for attack: the part that both jobs share."""
+"""Takes a data set through stages of work, with each image's record kept in the journal."""
 
-import hashlib
 import itertools
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from feint.attacks.bounded.guides import Guides
-from feint.data import ImageSet, Labels, Reading, open_data, resolve_labels
-from feint.engine import Case, Engine, Plan, Pool, start_engine
-from feint.engine.subject import borrow, choose_device
+from feint.data import ImageSet, Labels
+from feint.engine import Case, Engine, Plan, Pool
 from feint.evaluation import label_checks
-from feint.models import Classifier, fingerprint, load_model
+from feint.models import Classifier
 from feint.runs import Journal, RunFolder, Team
 from feint.runs.folder import versions
 from feint.runs.journal import Record
@@ -32,14 +27,6 @@ Batches = Iterator[tuple[Sequence[int], Tensor]]
 Finished = tuple[int, Record, Tensor | None]
 
 
-@dataclass(frozen=True)
-class Options(RunOptions):
-    arch: str | nn.Module | None = None
-    """The network that a bare checkpoint belongs to."""
-    bpda: str | None = None
-    """A layer to treat as the identity in the backward pass."""
-
-
 @dataclass
 class Session:
     model: Classifier
@@ -47,7 +34,7 @@ class Session:
     count: int
     labels: Labels
     engine: Engine
-    options: Options
+    options: RunOptions
     team: Team
     started: float
     findings: list[str]
@@ -88,6 +75,8 @@ class Session:
     ) -> dict[int, Record]:
         """Run a plan on each image. ``finish`` says what to record, and which pixels to keep."""
         key = key or name
+        if self.folder:
+            self.folder.begin()
         saved = self.journal.live(key, self.engine.subject.device)
         pool = Pool(self.engine, plan, saved)
         salt = zlib.crc32(name.encode())
@@ -115,22 +104,24 @@ class Session:
         """Every image's record for this stage, working out those that the journal lacks."""
         records = self.journal.records(key)
         todo = [index for index in indices if index not in records]
-        done = 0
-        report = self.options.progress or (lambda *_: None)
-        report(name or key, len(records), len(indices))
+        done = len(records)
+
+        def report() -> None:
+            if self.options.progress:
+                self.options.progress(name or key, min(done, len(indices)), len(indices))
+
+        report()
         committed = last = time.monotonic()
         for finished in work(self._read(self._share(todo))):
             now = time.monotonic()
             for index, record, image in finished:
                 # Images share batches, so the time since the last one finished is the fair share.
-                self.journal.add(
-                    key, index, record | {"seconds": (now - last) / len(finished)}, image
-                )
+                seconds = (now - last) / len(finished)
+                self.journal.add(key, index, record | {"seconds": seconds}, image)
             if finished:
-                last, done = now, done + len(finished)
-                report(
-                    name or key, len(records) + min(done * self.team.size, len(todo)), len(indices)
-                )
+                # The other workers are taken to be as far along as this one.
+                last, done = now, done + len(finished) * self.team.size
+                report()
             if self.folder and now - committed > _SECONDS_PER_COMMIT:
                 self.journal.commit(key, snapshot())
                 committed = time.monotonic()
@@ -139,7 +130,6 @@ class Session:
         self.team.wait()
         records = self.journal.records(key)
         self.team.wait()
-        report(name or key, len(indices), len(indices))
         return records
 
     def columns(self, labels: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
@@ -187,70 +177,3 @@ class Session:
             reads = ((part, reader.submit(self.data.read, part)) for part in parts)
             for (part, images), _ in itertools.pairwise(itertools.chain(reads, [((), None)])):
                 yield part, images.result().to(device)  # type: ignore[union-attr]
-
-
-@contextmanager
-def open_session(
-    kind: str,
-    model: str | nn.Module,
-    images: Any,
-    labels: Any,
-    options: Options,
-    settings: dict[str, Any],
-    passes_per_image: float,
-    adjust: Callable[[ImageSet], ImageSet] = lambda data: data,
-) -> Iterator[Session]:
-    started = time.monotonic()
-    team = options.team
-    device = choose_device(options.device, model if isinstance(model, nn.Module) else None)
-    classifier = load_model(model, options.arch, options.normalization, options.image_size)
-    if not isinstance(model, nn.Module):
-        classifier.to(device)
-    card = classifier.card
-    reading = Reading(classifier.channels, card.size, card.resize, *options.normalization or ())
-    needed = options.limit and Guides.reach(options.limit, 2**63)
-    data = adjust(open_data(images, labels, options.split, reading, needed))
-    count = min(len(data), options.limit or len(data))
-    values = data.shape.numel()
-    probe = data.read(range(min(count, 4 if values < 2**15 else 2 if values < 2**20 else 1)))
-
-    with ExitStack() as stack:
-        subject = stack.enter_context(borrow(classifier, device, options.seed))
-        work = count * passes_per_image
-        engine = start_engine(subject, probe, options.precision, options.bpda, work)
-        names = options.class_names or card.class_names
-        resolved = resolve_labels(data, engine.classes, names, options.label_offset or 0)
-        session = Session(
-            classifier, data, count, resolved, engine, options, team, started, list(engine.findings)
-        )
-        session.identity = {
-            "kind": kind,
-            "settings": settings | options.recorded() | {"bpda": options.bpda, "images": count},
-        }
-        if options.out is not None or options.runs is not None:
-            session.folder = stack.enter_context(_folder(session, probe).claimed())
-            if not session.folder.finished:
-                session.journal = Journal(session.folder.progress, team.rank)
-                stack.callback(session.journal.close)
-            team.wait()
-        yield session
-
-
-def _folder(session: Session, probe: Tensor) -> RunFolder:
-    options, labels = session.options, session.labels
-    reach = Guides.reach(session.count, len(session.data))
-    digest = hashlib.sha256(session.data.fingerprint(reach).encode())
-    for column in (labels.true, labels.targets):
-        digest.update(b"" if column is None else column[:reach].tobytes())
-    session.identity |= {"model_hash": fingerprint(session.model), "data_hash": digest.hexdigest()}
-    folder = options.folder(session.model.card.name, session.identity)
-    # Weights do not show a changed forward pass; answers on a faint ramp do.
-    ramp = torch.linspace(-0.01, 0.01, probe[0].numel()).view(probe[:1].shape)
-    scores = session.engine.subject(
-        (probe[:1] + ramp).clamp(0, 1).to(session.engine.subject.device)
-    )
-    answers = (
-        scores[0, :16].nan_to_num(0, 0, 0).tolist() if session.engine.oracle.draws == 1 else []
-    )
-    session.identity["model_response"] = folder.identity["model_response"] = answers
-    return folder

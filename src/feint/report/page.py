@@ -10,7 +10,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from feint.geometry.pictures import encode
-from feint.report import views
+from feint.report import curves, views
 from feint.report.figures import Figure
 from feint.report.gallery import Example, examples
 from feint.report.tables import Table
@@ -62,7 +62,7 @@ def page_for(runs: Sequence[Run]) -> Page:
             for run in runs
             for finding in run.summary["findings"]
         ]
-        blocks: list[Table | Figure] = [*views.comparisons(runs), *views.figures(runs)]
+        blocks: list[Table | Figure] = [*views.comparisons(runs), *curves.figures(runs)]
         return Page(
             f"{len(runs)} runs compared", findings=findings, blocks=blocks, commands=commands
         )
@@ -73,7 +73,7 @@ def page_for(runs: Sequence[Run]) -> Page:
         f"{summary['images']:,} images of {summary['data']}",
         views.verdicts(summary),
         summary["findings"],
-        [*views.main_tables(summary), *views.figures(runs), views.detail_table(run)],
+        [*views.main_tables(summary), *curves.figures(runs), views.detail_table(run)],
         examples(run),
         commands,
         json.dumps({key: summary[key] for key in _PROVENANCE}, indent=2),

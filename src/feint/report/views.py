@@ -1,4 +1,4 @@
-"""What there is to say about each kind of run: its verdict, tables and figures."""
+"""What there is to say about each kind of run: its verdict and its tables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ import numpy as np
 
 from feint.geometry.batch import LEVELS
 from feint.geometry.threat import Threat
-from feint.report.figures import Figure, Series
 from feint.report.gallery import class_name
 from feint.report.tables import Table, interval, percent
 from feint.runs import Run
@@ -24,7 +23,6 @@ MEASURES = {
     "ssim": ("SSIM", 1, ".4f"),
     "psnr": ("PSNR (dB)", 1, ".1f"),
 }
-_CURVE_POINTS = 200
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def verdicts(summary: dict[str, Any]) -> list[Verdict]:
         detail = _out_of(summary["robust"], images)
         label = f"Robust accuracy at {summary['threat']}"
         return [Verdict(label, percent(summary["robust_accuracy"]), detail), clean]
-    measure, settings = _minimised(summary), summary["settings"]
+    measure, settings = minimised(summary), summary["settings"]
     goal = "targeted" if settings["targeted"] else "untargeted"
     goal += f", confidence {settings['confidence']:g}" if settings["confidence"] else ""
     detail = _out_of(summary["successes"], summary["attacked"])
@@ -167,77 +165,6 @@ def run_name(run: Run, among: Sequence[Run]) -> str:
     return name if names.count(name) == 1 else str(Path(*run.path.resolve().parts[-2:]))
 
 
-def figures(runs: Sequence[Run]) -> list[Figure]:
-    """Curves on the same axes share a figure."""
-    charts: dict[tuple, list[Series]] = {}
-    for run in runs:
-        for axes, series in _curves(run, run_name(run, runs) if len(runs) > 1 else ""):
-            charts.setdefault(axes, []).append(series)
-    return [Figure(*axes[:4], series, axes[4]) for axes, series in charts.items()]  # type: ignore[call-arg]
-
-
-def _curves(run: Run, name: str) -> list[tuple[tuple, Series]]:
-    summary = run.summary
-    if summary["kind"] == "train":
-        column = run.records.to_pydict()
-        axes = "accuracy", "Accuracy on the held-out images", "Epoch", "Accuracy (%)", "lines"
-        return [
-            (
-                axes,
-                Series(f"{name} {label}".strip(), column["epoch"], [100 * v for v in column[key]]),
-            )
-            for label, key in (("clean", "clean_accuracy"), ("CW-10", "robust_accuracy"))
-        ] + [
-            (
-                ("loss", "Training loss", "Epoch", "Loss", "lines"),
-                Series(name, column["epoch"], column["loss"]),
-            )
-        ]
-    if summary["kind"] == "evaluate":
-        if len(summary["curve"]) == 1 and not name:
-            return []
-        norm = summary["settings"]["norm"]
-        heading, scale, _ = MEASURES[norm]
-        clean = {
-            "eps": 0,
-            "robust_accuracy": summary["clean_accuracy"],
-            "robust_interval": summary["clean_interval"],
-        }
-        points = [clean, *summary["curve"]]
-        series = Series(
-            name,
-            [point["eps"] * scale for point in points],
-            [100 * point["robust_accuracy"] for point in points],
-            [[100 * end for end in point["robust_interval"]] for point in points],
-        )
-        return [
-            (
-                (f"budgets-{norm}", "Accuracy at each budget", heading, "Accuracy (%)", "lines"),
-                series,
-            )
-        ]
-    measure = _minimised(summary)
-    heading, scale, _ = MEASURES[measure]
-    fooled = run.records["success"].to_numpy() & run.records["correct"].to_numpy()
-    distances = np.sort(run.records[measure].to_numpy()[fooled]) * scale
-    if not len(distances):
-        return []
-    shown = np.unique(np.linspace(0, len(distances) - 1, _CURVE_POINTS).round().astype(int))
-    series = Series(name, [0, *distances[shown]], [0, *(100 * (shown + 1) / summary["attacked"])])
-    return [
-        (
-            (
-                f"distances-{measure}",
-                "Images fooled within each distance",
-                heading,
-                "Fooled (%)",
-                "steps",
-            ),
-            series,
-        )
-    ]
-
-
 def _compared(summary: dict[str, Any]) -> dict[str, str]:
     if summary["kind"] == "minimize":
         return {
@@ -311,6 +238,6 @@ def _out_of(hits: int, total: int) -> str:
     return f"{hits} of {total}; 95% interval {interval(wilson_interval(hits, total))}"
 
 
-def _minimised(summary: dict[str, Any]) -> str:
+def minimised(summary: dict[str, Any]) -> str:
     distance = summary["settings"]["distance"]
     return "c2" if distance == "ciede2000" else distance

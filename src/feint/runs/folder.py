@@ -19,6 +19,8 @@ from feint.runs.run import FORMAT, SUMMARY, read_summary
 from feint.runs.team import Team
 from feint.version import __version__
 
+_BEGUN = "begun"
+
 
 class RunFolder:
     """``identity`` holds all that the result depends on: the kind of run, settings and hashes."""
@@ -49,10 +51,20 @@ class RunFolder:
                 if not self.finished:
                     write_json(self.progress / "identity.json", self._unfinished_identity())
             self.team.wait()
-            yield self
+            try:
+                yield self
+            except FeintError:
+                # Input that is refused before any real work must not block the corrected command.
+                if self.team.leads and not (self.progress / _BEGUN).exists():
+                    shutil.rmtree(self.progress, ignore_errors=True)
+                raise
             self.team.wait()
             if self.team.leads and self.finished:
                 shutil.rmtree(self.progress, ignore_errors=True)
+
+    def begin(self) -> None:
+        """From here on, the folder holds work worth keeping."""
+        (self.progress / _BEGUN).touch()
 
     def finish(self, summary: dict[str, Any]) -> None:
         """The summary is written last: a folder that has one is complete."""

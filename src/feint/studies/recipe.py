@@ -16,8 +16,8 @@ import torch
 from feint.attacks import minimal
 from feint.errors import FeintError, unknown
 from feint.evaluation.distance import Request
+from feint.evaluation.opening import Options
 from feint.evaluation.robustness import parse_attacks, parse_threats
-from feint.evaluation.session import Options
 from feint.models import architectures
 from feint.models.loading import names_code
 from feint.report.views import MEASURES

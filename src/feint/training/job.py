@@ -148,6 +148,7 @@ class _Job:
 
     def _save(self, history: list[Epoch]) -> None:
         """The state comes last: until it is written, this epoch would simply be run again."""
+        self.folder.begin()
         details = {"training": self.folder.identity["settings"], "epoch": len(history)}
         checkpoint = checkpoints.serialize(self.model, self.learner.engine.classes, details)
         write_atomically(self.folder.path / "last.safetensors", checkpoint)
