@@ -100,6 +100,12 @@ def test_looking_at_results_only_now_and_then_loses_no_hit(cnn, shapes, monkeypa
     assert sometimes.backward_passes.sum() > every_step.backward_passes.sum()
 
 
+def test_budgets_under_a_grey_level_are_searched_in_float32(cnn, shapes):
+    for norm, eps in (("linf", 0.5 / 255), ("l2", 0.03)):
+        result = feint.evaluate(cnn, *shapes, eps=[eps, 0.5], norm=norm, attacks="pgd")
+        assert result.summary["search"]["path"] == "fast copy, float32"
+
+
 def test_pass_counts_match_what_the_model_saw(cnn, shapes):
     seen = {"forward": 0, "backward": 0}
 

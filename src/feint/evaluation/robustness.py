@@ -36,10 +36,13 @@ def evaluate(
         "attacks": [{"name": attack.name, **attack.values()} for attack in chosen],
     }
     passes = sum(attack.passes for attack in chosen) * (threats[-1].eps > 0)
-    with open_session("evaluate", model, images, labels, options, settings, passes) as session:
+    tightest = next((threat for threat in threats if threat.eps), None)
+    with open_session(
+        "evaluate", model, images, labels, options, settings, passes, tightest=tightest
+    ) as session:
         if session.folder and session.folder.finished:
             return Evaluation.stored(session).beside(images)
-        if threats[-1].eps ** 2 >= session.data.shape.numel() / 4 and threats[-1].norm == "l2":
+        if threats[-1].norm == "l2" and threats[-1].per_value(session.data.shape.numel()) >= 0.5:
             raise FeintError(
                 f"eps is measured on pixels in [0, 1], so {threats[-1]} can erase the whole image; "
                 f"for {threats[-1].eps:g} grey levels write {threats[-1].eps:g}/255."

@@ -42,6 +42,10 @@ class Threat:
             return f"{levels:g}/255"
         return f"{self.eps:g}"
 
+    def per_value(self, values: int) -> float:
+        """The typical change of one of an image's values when the whole budget is spent."""
+        return self.eps if self.norm == "linf" else self.eps / math.sqrt(values)
+
     def size(self, change: Tensor) -> Tensor:
         return peak(change) if self.norm == "linf" else length(change)
 

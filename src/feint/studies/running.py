@@ -64,7 +64,7 @@ def study(
         limit
     )
     page = Page(plan.title, " ".join(scope), commands=[command] if command else [])
-    findings: dict[str, None] = {}
+    places_of: dict[str, list[str]] = {}
 
     with exclusive(folder / ".lock") if leads else nullcontext(), showing(progress) as report:
         (folder / "cells").mkdir(parents=True, exist_ok=True)
@@ -77,17 +77,18 @@ def study(
                 runner.options["progress"] = _prefixed(report, f"{done}/{len(cells)} {place}")
                 result = runner.result(experiment.job, cell.settings)
                 measured.append(_measure(result, cell.settings, options.get("device", "auto")))
-                findings |= dict.fromkeys(f"{place}: {finding}" for finding in result.findings)
+                for finding in result.findings:
+                    places_of.setdefault(finding, []).append(place)
             layout = Layout(experiment, measured)
             page.blocks += [layout.table(), *layout.figures()]
-            page.findings = list(findings)
+            page.findings = [f"{_listed(places)}: {text}" for text, places in places_of.items()]
             if leads:
                 page.write(folder / REPORT)
         if leads:
             page.export(folder)
     tables = [block for block in page.blocks if isinstance(block, Table)]
     figures = [block for block in page.blocks if isinstance(block, Figure)]
-    return Study(folder, tables, figures, list(findings))
+    return Study(folder, tables, figures, list(page.findings))
 
 
 class _Runner:
@@ -157,6 +158,11 @@ def _check_data(cells: list[dict[str, Any]]) -> None:
                 f"{source} has no separate train and test splits, so the study would attack the "
                 "images that it trained on."
             )
+
+
+def _listed(places: list[str]) -> str:
+    more = f"; and {len(places) - 2} more cells" if len(places) > 2 else ""
+    return "; ".join(places[:2]) + more
 
 
 def _prefixed(report: Progress | None, prefix: str) -> Progress | None:

@@ -14,6 +14,10 @@ from feint.engine.goal import MISCLASSIFY, without
 from feint.geometry.threat import Threat
 from feint.settings import Settings
 
+DOUBT = 8
+"""On the odd image, rounding shifts margins by this many times what the probe saw. An attempt that
+ends within that of the boundary is shown to the verifier."""
+
 
 class Arena(Protocol):
     """An evaluation at one budget, as an attack sees it."""
@@ -76,7 +80,8 @@ class BallSearch(Search):
         rows.update(expected, best=points, margin=margin, unverified=expected)
 
     def settle(self, rows: Rows, engine: Engine) -> None:
-        suspects = rows.unverified & (rows.margin <= engine.oracle.noise / 2)
+        doubt = torch.where(rows.step < rows.steps, 0.5, DOUBT) * engine.oracle.noise
+        suspects = rows.unverified & (rows.margin <= doubt)
         if not len(at := suspects.nonzero()[:, 0]):
             return
         points = rows.best[at]

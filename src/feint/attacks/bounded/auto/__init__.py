@@ -17,7 +17,7 @@ _AUDITS: dict[str, tuple[Kind, str]] = {
     "fb-pgd": (arms.fb_pgd, "FB-PGD"),
     "square": (arms.square, "a search without gradients"),
 }
-_SMALLEST_SAMPLE, _SAMPLE_SHARE = 6, 0.06
+_SAMPLE_SHARE = 0.06
 # An audit outdoes the race on an image if it gets closer by this share of the race's own gain.
 _OUTDONE_BY = 0.15
 # Past these shares of the survivors, what an audit found is a pattern and not luck.
@@ -46,7 +46,8 @@ class Auto(BoundedAttack):
     def _audit(self, arena: Arena, name: str, kind: Kind, description: str) -> None:
         """Try a kind on a sample, then on all survivors if it pays, then at full force."""
         drawn = sorted(arena.survivors, key=lambda index: arena.survivors[index]["lot"])
-        size = math.ceil(math.sqrt(self.effort) * max(_SMALLEST_SAMPLE, _SAMPLE_SHARE * len(drawn)))
+        fewest = min(6, max(3, len(drawn) // 3))
+        size = math.ceil(math.sqrt(self.effort) * max(fewest, _SAMPLE_SHARE * len(drawn)))
         broken, outdone = self._stage(arena, f"{name} audit", kind, 1, drawn[:size])
         if not broken and outdone < _MANY_OUTDONE * min(size, len(drawn)):
             return

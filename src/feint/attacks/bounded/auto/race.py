@@ -10,7 +10,7 @@ from torch import Tensor
 
 from feint.attacks import losses
 from feint.attacks.bounded.auto.sprint import Sprint
-from feint.attacks.bounded.base import Arena, rivals
+from feint.attacks.bounded.base import DOUBT, Arena, rivals
 from feint.attacks.bounded.pgd import Projected
 from feint.engine import Attempt, Case, Outcome
 
@@ -33,9 +33,8 @@ _ROUNDS = (
     Round(60, 1.0, share=0.02, repeats=2.0),
 )
 _RESTART_ROUND = 2
-_PHOTO_FINISH = Round(50, 0.5)
-_TOO_CLOSE = 0.01
-_RIVALS, _FINALISTS = 9, 2
+_PHOTO_FINISH = Round(80, 1.0)
+_RIVALS, _FINALISTS = 9, 3
 # If the winner's gap is under the first share of its reach, every runner under the second restarts.
 _NEAR_MISS, _IN_SIGHT = 0.1, 0.6
 
@@ -134,12 +133,14 @@ class Race:
 
     def _photo_finish(self) -> Waves:
         """What is too close for bfloat16 to call goes on in float32."""
+        if not self.arena.engine.oracle.rounded:
+            return
         closest = {runner.target: runner for runner in reversed(self.runners)}
-        close = [r for r in closest.values() if r.gap < max(self._noise, _TOO_CLOSE * r.reach)]
-        close.sort(key=lambda runner: runner.gap)
-        if self.arena.engine.oracle.rounded:
-            precise = replace(self._sprint, precise=True)
-            yield from self._heat(close[:_FINALISTS], _PHOTO_FINISH, precise)
+        close = [replace(r, gap=math.inf) for r in closest.values() if r.gap < DOUBT * self._noise]
+        precise = replace(self._sprint, precise=True)
+        yield from self._heat(close, Round(0, 0.0), precise)
+        finalists = sorted((r for r in close if r.gap < 2 * self._noise), key=lambda r: r.gap)
+        yield from self._heat(finalists[:_FINALISTS], _PHOTO_FINISH, precise)
 
     def _heat(
         self, runners: list[Runner], leg: Round | None = None, sprint: Sprint | None = None

@@ -54,7 +54,9 @@ class Sprint(BallSearch):
         gap = torch.where(rows.target == rows.label, margin, to_target)
         rows.update(gap < rows.gap, gap=gap, closest=rows.point)
 
-        size = rows.size * losses.cosine_decay(1, _LAST_SHARE, rows.step, rows.steps - 1)
+        size = rows.size * losses.cosine_decay(
+            1, _LAST_SHARE, rows.step, (rows.steps - 1).clamp_min(1)
+        )
         stepped = self.threat.advance(rows.point, gradient, size, rows.clean)
         inertia = _INERTIA * (rows.step > 0) * (rows.steps / _LONG).clamp_max(1)
         point = self.threat.coast(stepped, rows.point, rows.previous, inertia, rows.clean)
