@@ -105,7 +105,7 @@ def perceptual(count=4):
     compare(
         [peer, auto, ("Feint", "aho-lambda"), ("Feint", "perc-al")], "Inception-v3", count, True
     )
-    compare([peer, auto], "Inception-v3", count, False)
+    compare([peer, auto, ("Feint", "aho-lambda")], "Inception-v3", count // 2, False)
 
 
 def perceptual_1000(count=2):

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from feint.attacks import minimal
+from feint.attacks.minimal.base import Verification
 from feint.data import ImageSet, Reading
 from feint.data.labels import as_labels, class_indices
-from feint.engine import Case, Goal, Plan
+from feint.engine import Attempt, Case, Goal, Plan
 from feint.errors import FeintError, unknown
 from feint.evaluation.export import export_png, gallery
 from feint.evaluation.opening import Options, open_session
@@ -145,22 +146,21 @@ class _Search:
     def _plan(self, case: Case) -> Plan:
         engine, goal = self.session.engine, self.task.goal
         if (self.predictions[case.index] == case.label) == goal.targeted:
-            label = torch.tensor([case.label], device=case.image.device)
-            verdict = engine.verifier.judge(case.image[None], label, goal)
-            if verdict.met:
-                case.adversarial, case.notes["prediction"] = case.image, int(verdict.prediction)
-                return
+            yield [Attempt(Verification(goal), 1, best=case.image)]  # it may need no change
         if self.masks is not None:
             mask = self.masks[case.index if len(self.masks) > 1 else 0]
             case.mask = mask.to(case.image.device).expand_as(case.image)
         yield from self.attack.plan(case, self.task, engine)
 
-    def _finish(self, case: Case) -> tuple[Record, Tensor | None]:
-        if case.adversarial is None:
-            return {"success": False}, None
-        measures = measure(case.image[None], case.adversarial[None])
-        record = case.notes | {name: value.item() for name, value in measures.items()}
-        return record | {"success": True}, to_bytes(case.adversarial)
+    def _finish(self, cases: list[Case]) -> Iterator[tuple[Record, Tensor | None]]:
+        images = torch.stack([c.image if c.adversarial is None else c.adversarial for c in cases])
+        measures = measure(torch.stack([case.image for case in cases]), images)
+        for at, case in enumerate(cases):
+            if case.adversarial is None:
+                yield {"success": False}, None
+            else:
+                record = case.notes | {name: values[at].item() for name, values in measures.items()}
+                yield record | {"success": True}, to_bytes(case.adversarial)
 
     def _table(self) -> pa.Table:
         def column(key: str, kind: Callable[[], pa.DataType]) -> pa.Array:

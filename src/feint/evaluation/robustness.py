@@ -164,11 +164,13 @@ class _Contest:
         session.team.wait()
         return Evaluation.stored(session)
 
-    def _finish(self, case: Case) -> tuple[Record, Tensor | None]:
-        if case.adversarial is None:
-            return case.notes | {"hit": False}, None
-        distance = float(self.threat.size((case.adversarial - case.image)[None]))
-        return case.notes | {"hit": True, "distance": distance}, case.adversarial
+    def _finish(self, cases: list[Case]) -> Iterator[tuple[Record, Tensor | None]]:
+        for case in cases:
+            if case.adversarial is None:
+                yield case.notes | {"hit": False}, None
+            else:
+                distance = float(self.threat.size((case.adversarial - case.image)[None]))
+                yield case.notes | {"hit": True, "distance": distance}, case.adversarial
 
     def _standing(self) -> dict[str, Any]:
         robust, count = len(self.survivors), self.session.count

@@ -70,7 +70,7 @@ class Session:
         indices: Sequence[int],
         classes: np.ndarray,
         plan: Callable[[Case], Plan],
-        finish: Callable[[Case], tuple[Record, Tensor | None]],
+        finish: Callable[[list[Case]], Iterator[tuple[Record, Tensor | None]]],
         key: str | None = None,
     ) -> dict[int, Record]:
         """Run a plan on each image. ``finish`` says what to record, and which pixels to keep."""
@@ -88,8 +88,8 @@ class Session:
 
         def work(batches: Batches) -> Iterator[list[Finished]]:
             for finished in pool.run(cases(batches), crowd=-(-len(indices) // self.team.size)):
-                results = [(case, *finish(case)) for case in finished]
-                yield [(case.index, record | case.counts, image) for case, record, image in results]
+                results = zip(finished, finish(finished) if finished else (), strict=True)
+                yield [(c.index, record | c.counts, image) for c, (record, image) in results]
 
         return self.stage(key, indices, work, pool.snapshot, name)
 

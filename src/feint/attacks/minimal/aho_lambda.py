@@ -57,7 +57,8 @@ class _Descent(Shrinking):
 
         theta = 0.01 ** (1 / attack.steps) if attack.theta is None else attack.theta
         change = theta ** (rows.step + 1.0) * torch.where(fooled != attack.printed_rule, -1, 1)
-        rows.weight = (rows.weight * (1 + change)).clamp(1e-6, 1e6)
+        # Early successes cut λ twentyfold each, which later steps could never win back.
+        rows.weight = (rows.weight * (1 + change)).clamp(attack.weight / 10, 1e6)
 
         _, visibility = distance_gradient(partial(self.measure, rows), rows.point)
         gradient = visibility.addcmul_(each(rows.weight), slope.gradient).mul_(rows.mask)

@@ -58,13 +58,15 @@ class MinimalAttack(Settings):
 
     def plan(self, case: Case, task: Task, engine: Engine) -> Plan:
         outcomes = yield from self.search(case, task)
-        rejected = _keep_closest(case, outcomes, task.goal, engine)
-        if rejected and case.adversarial is None and engine.oracle.rounded:
+        rejected = yield from _keep_closest(outcomes, task.goal)
+        if rejected and engine.oracle.rounded:
             outcomes = yield from self.search(case, replace(task, precise=True))
-            _keep_closest(case, outcomes, task.goal, engine)
+            yield from _keep_closest(outcomes, task.goal)
 
 
-def _keep_closest(case: Case, outcomes: list[Outcome], goal: Goal, engine: Engine) -> int:
+def _keep_closest(
+    outcomes: list[Outcome], goal: Goal
+) -> Generator[list[Attempt], list[Outcome], int]:
     """Verify candidates from the closest on. Returns how many were rejected."""
     candidates = [
         (distance, levels)
@@ -74,16 +76,24 @@ def _keep_closest(case: Case, outcomes: list[Outcome], goal: Goal, engine: Engin
     ]
     rejected: list[Tensor] = []
     for _, levels in sorted(candidates, key=lambda candidate: candidate[0]):
-        if any(torch.equal(levels, other) for other in rejected):
-            continue
-        label = torch.tensor([case.label], device=levels.device)
-        verdict = engine.verifier.judge(levels[None] / LEVELS, label, goal)
-        case.counts["forward_passes"] += int(verdict.passes)
-        if verdict.met:
-            case.adversarial, case.notes["prediction"] = levels / LEVELS, int(verdict.prediction)
-            break
-        rejected.append(levels)
+        if not any(torch.equal(levels, other) for other in rejected):
+            # A success ends the plan here.
+            yield [Attempt(Verification(goal), 1, best=levels / LEVELS)]
+            rejected.append(levels)
     return len(rejected)
+
+
+@dataclass(frozen=True)
+class Verification(Search):
+    """Shows ``best`` to the verifier, in one batch with other images' candidates."""
+
+    goal: Goal
+    reports = ("prediction",)
+
+    def step(self, rows: Rows, engine: Engine) -> None:
+        verdict = engine.verifier.judge(rows.best, rows.label, self.goal)
+        rows.hit, rows.prediction = verdict.met, verdict.prediction
+        rows.forward_passes += verdict.passes
 
 
 @dataclass(frozen=True)
