@@ -71,21 +71,22 @@ def plain_fb_pgd(model, images, labels, steps=20, targets=100):
     return torch.stack(results)
 
 
-def _fb_pgd(library, name, count):
+def _fb_pgd(library, name, count, targets):
     model, (images, labels) = assets.resnet20(name), assets.cifar10(0, count)
     torch.manual_seed(0)
     if library == "Feint":
         return lambda: (
-            feint.evaluate(model, images, labels, attacks="fb-pgd").adversarial.cpu().numpy()
+            feint.evaluate(model, images, labels, attacks=f"fb-pgd:targets={targets}").adversarial.cpu().numpy()
         )
-    return lambda: plain_fb_pgd(model, images, labels).cpu().numpy()
+    return lambda: plain_fb_pgd(model, images, labels, targets=targets).cpu().numpy()
 
 
-def fb_pgd(name="cifar10_pgd_trained", count=30):
-    runs = {
-        library: measure(_fb_pgd, library, name, count) for library in ("Feint", "plain float32")
-    }
-    _compare(f"FB-PGD-20, 100 targets, {name}, {count} images", runs, name, count)
+def fb_pgd(name="cifar10_pgd_trained"):
+    """The paper's setting for speed, and more images with fewer targets for strength."""
+    for count, targets in ((30, 100), (300, 2)):
+        libraries = "Feint", "plain float32"
+        runs = {library: measure(_fb_pgd, library, name, count, targets) for library in libraries}
+        _compare(f"FB-PGD-20, {targets} targets, {name}, {count} images", runs, name, count)
 
 
 def _compare(title, runs, name, count):

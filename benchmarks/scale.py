@@ -27,13 +27,13 @@ def run_command(launcher, model, data, out, *arguments, threads=None):
     return seconds, usage.ru_maxrss / 2**20, json.loads((out / "summary.json").read_text())
 
 
-def images():
+def images(counts=(500, 5000, 50_000)):
     rows = []
     with tempfile.TemporaryDirectory() as name:
         data = Path(name) / "many.parquet"
         test = pq.read_table(assets.root() / "data/cifar10/test-00000-of-00001.parquet")
         pq.write_table(pa.concat_tables([test] * 10), data, row_group_size=1000)
-        for count in (500, 5000, 50_000):
+        for count in counts:
             out, arguments = Path(name) / str(count), ("--attack", "fgsm", "--limit", str(count))
             seconds, memory, summary = run_command([], "cifar10_pgd_trained", data, out, *arguments)
             size = (out / "report.html").stat().st_size / 1e6

@@ -119,7 +119,7 @@ def _compare(attack, names):
         "Only they broke",
         "Fewer passes",
     ]
-    header += ["Seconds", "Their seconds", "Faster", "Cheaper passes", "Peak GB"]
+    header += ["Seconds", "Theirs, stored", "Faster", "Cheaper passes", "Peak GB"]
     show(f"{attack} beside pyautoattack", header, rows)
 
 
@@ -132,7 +132,7 @@ def autoattack():
     _compare("autoattack", ["cifar10-linf"])
 
 
-def disguises(count=100):
+def disguises(count=60):
     plain, (images, labels) = assets.resnet20(ROBUST), assets.cifar10(3000, 3000 + count)
     rows = []
     for name, disguise in ({"plain": lambda model: model} | DISGUISES).items():
