@@ -76,7 +76,9 @@ def _fb_pgd(library, name, count, targets):
     torch.manual_seed(0)
     if library == "Feint":
         return lambda: (
-            feint.evaluate(model, images, labels, attacks=f"fb-pgd:targets={targets}").adversarial.cpu().numpy()
+            feint.evaluate(model, images, labels, attacks=f"fb-pgd:targets={targets}")
+            .adversarial.cpu()
+            .numpy()
         )
     return lambda: plain_fb_pgd(model, images, labels, targets=targets).cpu().numpy()
 

@@ -1,6 +1,6 @@
 """Decoupled direction and norm (Rony et al. 2019)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -23,7 +23,9 @@ class DDN(MinimalAttack):
     radius: float = within(1.0, 0)
 
     def search(self, case: Case, task: Task) -> Waves:
-        return (yield [Attempt(_OnSphere(task, self.gamma), self.steps, radius=self.radius)])
+        # It hugs the boundary too closely for bfloat16, which cost 30% of L2 on Inception-v3.
+        search = _OnSphere(replace(task, precise=True), self.gamma)
+        return (yield [Attempt(search, self.steps, radius=self.radius)])
 
 
 @dataclass(frozen=True)
