@@ -10,7 +10,7 @@ from toys import EPS, wrong
 import feint
 from feint.attacks.bounded.apgd import checkpoint_gaps
 from feint.attacks.bounded.fab import move_to_plane
-from feint.engine import pool, start_engine
+from feint.engine import lane, start_engine
 from feint.engine.kernels import FrozenConv, Geometry
 from feint.engine.subject import borrow
 from feint.geometry.threat import Threat
@@ -93,7 +93,7 @@ def test_a_named_layer_is_read_before_what_would_be_folded_into_it(cnn, shapes):
 def test_looking_at_results_only_now_and_then_loses_no_hit(cnn, shapes, monkeypatch):
     """As on a GPU, where each look stalls the device."""
     every_step = feint.evaluate(cnn, *shapes, eps=EPS, attacks="pgd")
-    monkeypatch.setitem(pool.STEPS_PER_LOOK, "cpu", 4)
+    monkeypatch.setitem(lane.STEPS_PER_LOOK, "cpu", (4, 32))
     sometimes = feint.evaluate(cnn, *shapes, eps=EPS, attacks="pgd")
     assert torch.equal(sometimes.robust, every_step.robust)
     assert torch.equal(wrong(cnn, sometimes.adversarial, shapes[1]), ~sometimes.robust)

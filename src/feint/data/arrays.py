@@ -28,9 +28,11 @@ def from_array(images: Any, labels: Any, reading: Reading, source: str = "tensor
     if not len(pixels):
         raise FeintError("There are no images.")
     finish = _finisher(pixels.dtype, _extremes(pixels), reading)
+    fits = reading.size in (None, pixels.shape[2:])
     return ImageSet(
         source,
         len(pixels),
+        gather=(lambda indices: finish(pixels[indices].cpu()).contiguous()) if fits else None,
         load=lambda index: finish(pixels[index].cpu()),
         stored=lambda index: pixels[index].cpu().numpy().tobytes(),
         labels=as_labels(labels, len(pixels)),

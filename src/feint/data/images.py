@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -36,6 +36,8 @@ class ImageSet:
     """What whole-number labels stand for, where the source says."""
     first_label: int = 0
     encoded: bool = False
+    gather: Callable[[list[int]], Tensor] | None = None
+    """Several images at once, where that is faster than one by one."""
 
     def __len__(self) -> int:
         return self.count
@@ -50,6 +52,12 @@ class ImageSet:
             )
         return shape
 
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "ImageSet":
+        """The same images after a change to each of their values."""
+        load, gather = self.load, self.gather
+        several = None if gather is None else lambda indices: change(gather(indices))
+        return replace(self, load=lambda index: change(load(index)), gather=several)
+
     def read(self, indices: Iterable[int]) -> Tensor:
         """Floats in [0, 1] of shape (N, C, H, W)."""
         images = self.read_as_stored(indices)
@@ -57,6 +65,8 @@ class ImageSet:
 
     def read_as_stored(self, indices: Iterable[int]) -> Tensor:
         indices = list(indices)
+        if self.gather:
+            return self.gather(indices)
         # Pillow lets go of the interpreter lock, which pays once images are not tiny.
         if self.encoded and self.shape.numel() > 2**15 and len(indices) > 1:
             with ThreadPoolExecutor(torch.get_num_threads()) as decoders:

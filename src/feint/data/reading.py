@@ -56,7 +56,7 @@ class Reading:
 
     def fit_pixels(self, image: Tensor) -> Tensor:
         """Resize pixels that came as an array. Only resizing rounds them to 8 bits."""
-        if self.size is None or image.shape[1:] == self.size:
+        if self.size is None or image.shape[-2:] == self.size:
             return image
         return from_picture(self.fit(to_picture(image)))
 

@@ -12,6 +12,7 @@ from feint.engine.batching import Batching, batch_size, is_out_of_memory
 from feint.engine.diagnosis import Diagnosis, diagnose, take_sample
 from feint.engine.fast import FastCopy, bfloat16_is_faster
 from feint.engine.oracle import Oracle
+from feint.engine.replay import Recorder
 from feint.engine.subject import Subject
 from feint.engine.verifier import Verifier
 from feint.errors import FeintError
@@ -34,6 +35,11 @@ class Engine:
     differentiable: bool
     random: bool
     findings: list[str]
+
+    def recorder(self) -> Recorder | None:
+        """For CUDA graphs, where the model allows them."""
+        on_gpu = self.subject.device.type == "cuda"
+        return Recorder(self.subject.device) if on_gpu and not self.random else None
 
     def description(self) -> dict[str, str | int]:
         """What the search runs on."""

@@ -10,6 +10,7 @@ from feint.engine.tape import Tape
 from feint.errors import FeintError
 
 _CACHED_VALUES = 2**22
+_PADDED_SHARES = 0, 1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1
 
 
 class Batching:
@@ -17,6 +18,16 @@ class Batching:
 
     def __init__(self, size: int) -> None:
         self.size = size
+
+    def padding(self, count: int, device: torch.device) -> Tensor:
+        """``range(count)``, with its last place repeated up to one of a few lengths.
+
+        On a GPU, every new shape costs a choice of kernels and a graph.
+        """
+        rest = count % self.size
+        lengths = (int(share * self.size) for share in _PADDED_SHARES)
+        padded = count - rest + next(length for length in lengths if length >= rest)
+        return torch.arange(padded, device=device).clamp_max_(count - 1)
 
     def map(self, count: int, work: Callable[[slice], Sequence[Tensor]]) -> list[Tensor]:
         """Join what ``work`` returns for consecutive parts of ``range(count)``."""

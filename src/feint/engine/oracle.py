@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -62,6 +63,15 @@ class Oracle:
             logits = self._forward(points)
         return Output(logits, seen[-1] if seen else logits)
 
+    def slope(self, points: Tensor, loss: Callable[[Output], Tensor], layer: str = LOGITS) -> Slope:
+        """One pass there and back, neither batched nor counted. The gradient is always finite."""
+        variable = points.detach().requires_grad_()
+        with torch.enable_grad():
+            output = self.output(variable, layer)
+            values = loss(output)
+            gradient = input_gradient(values.sum(), variable).contiguous().nan_to_num(0, 0, 0)
+        return Slope(output.logits.detach(), values.detach(), gradient)
+
     def look(self, points: Tensor, layer: str = LOGITS) -> Output:
         """Forward passes that belong to no one image."""
 
@@ -105,19 +115,12 @@ class Oracle:
         return slope
 
     def gradient(self, rows: Rows, points: Tensor, loss: Loss, layer: str = LOGITS) -> Slope:
-        """The loss at each point with its gradient, which is always finite."""
-
-        def draw(part: slice) -> Slope:
-            variable = points[part].detach().requires_grad_()
-            with torch.enable_grad():
-                output = self.output(variable, layer)
-                values = loss(output, rows if len(variable) == len(rows) else rows[part])
-                gradient = input_gradient(values.sum(), variable)
-            gradient = gradient.contiguous().nan_to_num(0, 0, 0)
-            return Slope(output.logits.detach(), values.detach(), gradient)
+        """The loss at each point with its gradient."""
 
         def work(part: slice) -> list[Tensor]:
-            return _mean([draw(part) for _ in range(self.draws)])
+            those = rows if part == slice(0, len(rows)) else rows[part]
+            slope = partial(self.slope, points[part], lambda output: loss(output, those), layer)
+            return _mean([slope() for _ in range(self.draws)])
 
         slope = Slope(*self.batching.map(len(points), work))
         rows.forward_passes += self.draws

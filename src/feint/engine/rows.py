@@ -16,9 +16,11 @@ class Rows(SimpleNamespace):
     def __len__(self) -> int:
         return len(self.label)
 
-    def __getitem__(self, which: Tensor | slice) -> "Rows":
+    def __getitem__(self, which: Tensor | slice | list[int]) -> "Rows":
         if isinstance(which, slice):
             return Rows(**{name: column[which] for name, column in vars(self).items()})
+        if isinstance(which, list):
+            which = torch.tensor(which, device=next(iter(vars(self).values())).device)
         return Rows(**{name: column.index_select(0, which) for name, column in vars(self).items()})
 
     @staticmethod

@@ -60,7 +60,7 @@ def borrow(model: nn.Module, device: torch.device, seed: int) -> Iterator[Subjec
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     buffers = [
         (module, name, buffer, buffer.clone())
-        for module in model.modules()
+        for module, _ in modes
         for name, buffer in module.named_buffers(recurse=False)
     ]
     gpus = [device] if device.type == "cuda" else []

@@ -39,9 +39,9 @@ class Tape(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if outputs := list(_tensors(result)):
+        if outputs := list(tensors_in(result)):
             call = Call(func, args, kwargs or {}, outputs[0])
-            for tensor in _tensors((args, kwargs)):
+            for tensor in tensors_in((args, kwargs)):
                 if id(tensor) in self._makers:
                     self._makers[id(tensor)].users.append(call)
             self._makers[id(outputs[0])] = call
@@ -53,9 +53,9 @@ class Tape(TorchFunctionMode):
         return id(value) not in self._makers
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+            yield from tensors_in(item)

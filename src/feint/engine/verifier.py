@@ -72,10 +72,14 @@ class Verifier:
         return Verdict(clear | tied, margin, scores.argmax(1), torch.ones_like(classes))
 
     def _scores(self, images: Tensor) -> Tensor:
+        count = len(images)
+        if images.is_cuda:
+            images = images[self._batching.padding(count, images.device)]
         with _without_tf32(images.is_cuda):
-            return self._batching.map(
+            (scores,) = self._batching.map(
                 len(images), lambda part: [self._subject(images[part], self.layout)]
-            )[0]
+            )
+        return scores[:count]
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -83,7 +83,7 @@ def minimize(
         _check_masks(masks, data)
         if targets and len(targets) not in (1, len(data), options.limit):
             raise FeintError(f"There are {len(data)} images but {len(targets)} targets.")
-        return replace(data, load=lambda index: _on_grid(data.load(index)))
+        return data.mapped(_on_grid)
 
     with open_session(
         "minimize", model, images, labels, options, settings, request.attack.steps, prepare
@@ -139,7 +139,8 @@ class _Search:
             return np.resize(chosen, session.count)
         if session.labels.targets is not None:
             return session.labels.targets[: session.count]
-        keys = (session.key(session.data.read([i])[0]) for i in range(session.count))
+        parts = session.data.batches(range(session.count))
+        keys = (key for part in parts for key in session.keys(session.data.read(part)))
         shifts = [np.random.default_rng(key).integers(1, session.engine.classes) for key in keys]
         return (self.labels + shifts) % session.engine.classes
 
@@ -153,14 +154,14 @@ class _Search:
         yield from self.attack.plan(case, self.task, engine)
 
     def _finish(self, cases: list[Case]) -> Iterator[tuple[Record, Tensor | None]]:
-        images = torch.stack([c.image if c.adversarial is None else c.adversarial for c in cases])
+        images = torch.stack([case.result for case in cases])
         measures = measure(torch.stack([case.image for case in cases]), images)
-        for at, case in enumerate(cases):
+        rows = pa.table({name: values.cpu().numpy() for name, values in measures.items()})
+        for case, row, levels in zip(cases, rows.to_pylist(), to_bytes(images).cpu(), strict=True):
             if case.adversarial is None:
                 yield {"success": False}, None
             else:
-                record = case.notes | {name: values[at].item() for name, values in measures.items()}
-                yield record | {"success": True}, to_bytes(case.adversarial)
+                yield case.notes | row | {"success": True}, levels
 
     def _table(self) -> pa.Table:
         def column(key: str, kind: Callable[[], pa.DataType]) -> pa.Array:

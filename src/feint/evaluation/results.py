@@ -50,9 +50,12 @@ class Result:
     def adversarial(self) -> Tensor:
         """Float (N, C, H, W): the example found for each image, or else the clean image."""
         images = torch.empty(len(self.records), *self.data.shape)
-        for index in range(len(images)):
-            example = self.example(index)
-            images[index] = self.data.read([index])[0] if example is None else example
+        for part in self.data.batches(range(len(images))):
+            examples = [self.example(index) for index in part]
+            if missing := [i for i, found in zip(part, examples, strict=True) if found is None]:
+                clean = iter(self.data.read(missing))
+                examples = [next(clean) if found is None else found for found in examples]
+            torch.stack(examples, out=images[part[0] : part[-1] + 1])  # type: ignore[arg-type]
         return images.to(self.device)
 
     @property

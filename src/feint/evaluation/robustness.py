@@ -165,12 +165,13 @@ class _Contest:
         return Evaluation.stored(session)
 
     def _finish(self, cases: list[Case]) -> Iterator[tuple[Record, Tensor | None]]:
-        for case in cases:
+        images = torch.stack([case.result for case in cases])
+        distances = self.threat.size(images - torch.stack([case.image for case in cases]))
+        for case, distance, image in zip(cases, distances.tolist(), images.cpu(), strict=True):
             if case.adversarial is None:
                 yield case.notes | {"hit": False}, None
             else:
-                distance = float(self.threat.size((case.adversarial - case.image)[None]))
-                yield case.notes | {"hit": True, "distance": distance}, case.adversarial
+                yield case.notes | {"hit": True, "distance": distance}, image
 
     def _standing(self) -> dict[str, Any]:
         robust, count = len(self.survivors), self.session.count
@@ -190,7 +191,7 @@ class _Contest:
             labels = torch.tensor(self.labels[list(indices)], device=clean.device)
             fools = self.engine.verifier.judge(rounded, labels).met
             keep = (fools & self.threat.contains(rounded, clean)).tolist()
-            for index, image, kept in zip(indices, rounded, keep, strict=True):
+            for index, image, kept in zip(indices, rounded.cpu(), keep, strict=True):
                 if kept:
                     export_png(folder, index, image)
             yield [(i, {"png": kept}, None) for i, kept in zip(indices, keep, strict=True)]

@@ -22,6 +22,8 @@ from feint.runs.options import RunOptions
 from feint.runs.run import FORMAT
 
 _SECONDS_PER_COMMIT = 2.5
+# The live state of a GPU's batch can be gigabytes, so it is saved only as often as this allows.
+_SHARE_FOR_SAVING = 0.1
 
 Batches = Iterator[tuple[Sequence[int], Tensor]]
 Finished = tuple[int, Record, Tensor | None]
@@ -60,9 +62,10 @@ class Session:
         self.findings += label_checks.findings(labels, predictions, self.engine.classes)
         return predictions.clip(0) if labels is None else labels, predictions
 
-    def key(self, image: Tensor) -> tuple[int, int]:
-        """Seeds an image's randomness by its pixels, so it fares the same wherever it stands."""
-        return int(self.options.seed), zlib.crc32(image.contiguous().numpy().data)
+    def keys(self, images: Tensor) -> list[tuple[int, int]]:
+        """Seeds each image's randomness by its pixels, so it fares the same wherever it stands."""
+        pixels = images.cpu().contiguous().numpy()
+        return [(int(self.options.seed), zlib.crc32(image.data)) for image in pixels]
 
     def attack(
         self,
@@ -83,22 +86,22 @@ class Session:
 
         def cases(batches: Batches) -> Iterator[Case]:
             for batch, images in batches:
-                for index, image, pixels in zip(batch, images, images.cpu(), strict=True):
-                    yield Case(index, image, int(classes[index]), (*self.key(pixels), salt))
+                for index, image, key in zip(batch, images, self.keys(images), strict=True):
+                    yield Case(index, image, int(classes[index]), (*key, salt))
 
         def work(batches: Batches) -> Iterator[list[Finished]]:
             for finished in pool.run(cases(batches), crowd=-(-len(indices) // self.team.size)):
                 results = zip(finished, finish(finished) if finished else (), strict=True)
                 yield [(c.index, record | c.counts, image) for c, (record, image) in results]
 
-        return self.stage(key, indices, work, pool.snapshot, name)
+        return self.stage(key, indices, work, pool, name)
 
     def stage(
         self,
         key: str,
         indices: Sequence[int],
         work: Callable[[Batches], Iterator[list[Finished]]],
-        snapshot: Callable[[], dict[int, dict]] = dict,
+        pool: Pool | None = None,
         name: str | None = None,
     ) -> dict[int, Record]:
         """Every image's record for this stage, working out those that the journal lacks."""
@@ -111,7 +114,7 @@ class Session:
                 self.options.progress(name or key, min(done, len(indices)), len(indices))
 
         report()
-        committed = last = time.monotonic()
+        saved = committed = last = time.monotonic()
         for finished in work(self._read(self._share(todo))):
             now = time.monotonic()
             for index, record, image in finished:
@@ -123,8 +126,11 @@ class Session:
                 last, done = now, done + len(finished) * self.team.size
                 report()
             if self.folder and now - committed > _SECONDS_PER_COMMIT:
-                self.journal.commit(key, snapshot())
+                affordable = _SHARE_FOR_SAVING * max(now - saved, _SECONDS_PER_COMMIT, 1)
+                live = pool.snapshot() if pool and pool.seconds_to_save() < affordable else None
+                self.journal.commit(key, live)
                 committed = time.monotonic()
+                saved = saved if live is None else committed
         if todo:
             self.journal.commit(key, {})
         self.team.wait()

@@ -49,7 +49,7 @@ class RunFolder:
                 locks.enter_context(exclusive(self.path / ".lock"))
                 self._check()
                 if not self.finished:
-                    write_json(self.progress / "identity.json", self._unfinished_identity())
+                    write_json(self.progress / "identity.json", self.identity)
             self.team.wait()
             try:
                 yield self
@@ -70,23 +70,19 @@ class RunFolder:
         """The summary is written last: a folder that has one is complete."""
         write_json(self.path / SUMMARY, summary)
 
-    def _unfinished_identity(self) -> dict[str, Any]:
-        # Another release's attacks may keep other state, so its progress cannot be continued.
-        return self.identity | {"feint": __version__}
-
     def _check(self) -> None:
         marker = self.progress / "identity.json"
         if self.finished:
-            ours, theirs = self.identity, read_summary(self.path)
+            theirs = read_summary(self.path)
         elif marker.is_file():
-            ours, theirs = self._unfinished_identity(), json.loads(marker.read_bytes())
+            theirs = json.loads(marker.read_bytes())
         elif self.path.is_file() or any(
             not file.name.startswith(".") and not file.is_dir() for file in self.path.rglob("*")
         ):
             raise FeintError(f"{self.path} already holds other files; choose another --out.")
         else:
             return
-        if difference := _first_difference(ours, theirs):
+        if difference := _first_difference(self.identity, theirs):
             raise FeintError(
                 f"{self.path} holds a different run (its {difference} differs); "
                 "choose another --out or delete it."

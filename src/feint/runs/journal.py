@@ -2,6 +2,7 @@
 
 import errno
 import io
+import itertools
 import json
 import sqlite3
 import weakref
@@ -14,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feint.version import __version__
+
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS records (stage TEXT, image INTEGER, record TEXT);
 CREATE TABLE IF NOT EXISTS pixels (stage TEXT, image INTEGER, type TEXT, data BLOB);
@@ -21,6 +24,7 @@ CREATE TABLE IF NOT EXISTS live (stage TEXT, state BLOB);
 CREATE UNIQUE INDEX IF NOT EXISTS record_key ON records (stage, image);
 CREATE UNIQUE INDEX IF NOT EXISTS pixel_key ON pixels (stage, image);
 """
+_BLOB_BYTES = 2**26  # SQLite takes at most a gigabyte in one
 
 Record = dict[str, Any]
 
@@ -45,22 +49,26 @@ class Journal:
             text = json.dumps(record)
             self._own.execute("INSERT INTO records VALUES (?, ?, ?)", (stage, index, text))
 
-    def commit(self, stage: str, live: dict[int, dict]) -> None:
-        """Make the records durable, together with the state of the images still under attack."""
+    def commit(self, stage: str, live: dict[int, dict] | None) -> None:
+        """Make the records durable, with the state of the images still under attack if given."""
         with _as_os_error():
-            self._own.execute("DELETE FROM live")
+            if live is not None:
+                self._own.execute("DELETE FROM live")
             if live:
                 torch.save(live, state := io.BytesIO())
-                self._own.execute("INSERT INTO live VALUES (?, ?)", (stage, state.getbuffer()))
+                state.seek(0)
+                while piece := state.read(_BLOB_BYTES):
+                    self._own.execute("INSERT INTO live VALUES (?, ?)", (_tagged(stage), piece))
             self._own.commit()
 
     def records(self, stage: str) -> dict[int, Record]:
-        rows = self._query("SELECT image, record FROM records WHERE stage = ?", stage)
-        return {index: json.loads(record) for index, record in sorted(rows)}
+        files = self._query("SELECT image, record FROM records WHERE stage = ?", stage)
+        return {index: json.loads(record) for index, record in sorted(itertools.chain(*files))}
 
     def live(self, stage: str, device: torch.device) -> dict[int, dict]:
-        rows = self._query("SELECT state FROM live WHERE stage = ?", stage)
-        states = [torch.load(io.BytesIO(state), device, weights_only=True) for (state,) in rows]
+        files = self._query("SELECT state FROM live WHERE stage = ? ORDER BY rowid", _tagged(stage))
+        blobs = (b"".join(piece for (piece,) in rows) for rows in files if rows)
+        states = [torch.load(io.BytesIO(blob), device, weights_only=True) for blob in blobs]
         return {index: saved for state in states for index, saved in state.items()}
 
     def image(self, stage: str, index: int) -> Tensor:
@@ -70,18 +78,24 @@ class Journal:
         dtype, data = next(rows)
         return torch.from_numpy(np.frombuffer(data, dtype).copy())
 
-    def _query(self, query: str, stage: str) -> list[tuple]:
+    def _query(self, query: str, stage: str) -> list[list[tuple]]:
+        """The rows of each worker's file."""
         with _as_os_error():
             for path in sorted(self.folder.glob("worker-*.sqlite")) if self.folder else ():
                 if path.name not in self._files:
                     self._open(path.name)
-            return [row for file in self._files.values() for row in file.execute(query, (stage,))]
+            return [file.execute(query, (stage,)).fetchall() for file in self._files.values()]
 
     def _open(self, name: str) -> sqlite3.Connection:
         path = self.folder / name if self.folder else ""
         self._files[name] = file = sqlite3.connect(path, timeout=600, check_same_thread=False)
         file.executescript(_SCHEMA)
         return file
+
+
+def _tagged(stage: str) -> str:
+    """Another release's searches keep other state, so its live images start over."""
+    return f"{stage} {__version__}"
 
 
 def _close(files: dict[str, sqlite3.Connection]) -> None:

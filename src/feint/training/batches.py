@@ -38,7 +38,7 @@ class Batches:
         return len(self.training) // self.size
 
     def read(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
-        at = torch.tensor(indices, device=self._device)
+        at = torch.tensor(indices).to(self._device, non_blocking=True)
         if self._resident is None:
             return self._data.read(indices.tolist()).to(self._device), self._labels[at]
         images = self._resident[at]

@@ -85,10 +85,17 @@ def train(
                     )
                 if learner.engine.oracle.fast:
                     model.to(memory_format=torch.channels_last)
-                trainer = Trainer(learner, defense, recipe, batches, folder.team)
+                # A graph would freeze whatever a user's own code keeps in Python, such as a ramp.
+                known = type(defense).__module__.startswith("feint.") and not _is_users_own(arch)
+                recorder = learner.engine.recorder() if known and folder.team.size == 1 else None
+                trainer = Trainer(learner, defense, recipe, batches, folder.team, recorder)
                 job = _Job(model, learner, trainer, defense, folder, options)
                 job.run(recipe.epochs, len(batches), data.source)
     return load_run(folder.path)
+
+
+def _is_users_own(arch: str | nn.Module) -> bool:
+    return isinstance(arch, nn.Module) or names_code(arch)
 
 
 def _untrained(
@@ -100,8 +107,7 @@ def _untrained(
         network, name = from_code(arch), arch
     else:
         network, name = architectures.build(arch, classes, data.shape[0]), arch
-    users_own = isinstance(arch, nn.Module) or names_code(arch)
-    default = checkpoints.UNCHANGED if users_own else checkpoints.SYMMETRIC
+    default = checkpoints.UNCHANGED if _is_users_own(arch) else checkpoints.SYMMETRIC
     card = Card(name, (data.shape[1], data.shape[2]), class_names=labels.names)
     return Classifier(network, card, options.normalization or default)
 

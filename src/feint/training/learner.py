@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from feint.attacks.bounded.pgd import ascend
 from feint.engine import Output, Rows, start_engine
-from feint.engine.diagnosis import input_gradient
 from feint.engine.oracle import Loss
 from feint.engine.subject import Subject
 from feint.engine.taps import LOGITS
@@ -68,9 +67,6 @@ class Learner:
         """One full step up a loss that ties the logits of the whole batch together."""
 
         def gradient(points: Tensor) -> Tensor:
-            variable = points.detach().requires_grad_()
-            with torch.enable_grad():
-                value = loss(self._oracle.output(variable).logits)
-                return input_gradient(value, variable).nan_to_num(0, 0, 0)
+            return self._oracle.slope(points, lambda output: loss(output.logits)).gradient
 
         return ascend(gradient, start, clean, self.threat, 1, self.threat.eps)

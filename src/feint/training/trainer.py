@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from feint.attacks import losses
 from feint.engine import Rows
+from feint.engine.replay import Named, Recorder, Replay
 from feint.errors import FeintError
 from feint.runs import Team
 from feint.training.batches import Batches
@@ -34,8 +35,17 @@ class _Objective(nn.Module):
 
 class Trainer:
     def __init__(
-        self, learner: Learner, defense: Defense, recipe: Recipe, batches: Batches, team: Team
+        self,
+        learner: Learner,
+        defense: Defense,
+        recipe: Recipe,
+        batches: Batches,
+        team: Team,
+        recorder: Recorder | None = None,
     ) -> None:
+        """With a ``recorder``, each step runs as one CUDA graph."""
+        self._recorder, self._rate = recorder, math.nan
+        self._step: Callable[[Named], Named] = self._update
         self._learner, self._recipe, self._batches, self._team = learner, recipe, batches, team
         self._objective: nn.Module = _Objective(learner, defense)
         if team.size > 1:
@@ -48,13 +58,20 @@ class Trainer:
             fused=True,
         )
 
-    def step(self, images: Tensor, labels: Tensor) -> Tensor:
+    def step(self, images: Tensor, labels: Tensor, rate: float) -> Tensor:
+        if rate != self._rate:
+            self.optimizer.param_groups[0]["lr"] = self._rate = rate
+            if self._recorder:  # a graph keeps the rate that it was recorded with
+                self._step = Replay(self._update, self._recorder)
+        return self._step({"images": images, "labels": labels})["loss"]
+
+    def _update(self, batch: Named) -> Named:
+        self.optimizer.zero_grad()
         with torch.enable_grad():
-            loss = self._objective(images, labels)
+            loss = self._objective(batch["images"], batch["labels"])
             loss.backward()
         self.optimizer.step()
-        self.optimizer.zero_grad()
-        return loss.detach()
+        return {"loss": loss.detach()}
 
     def epoch(self, number: int, seed: int, advance: Callable[[int], None]) -> dict[str, float]:
         """Train for one epoch, counted from 0, and score it on the held-out images."""
@@ -67,8 +84,7 @@ class Trainer:
         )
         for step, batch in enumerate(self._batches.epoch(number, self._team), 1):
             rate = self._recipe.rate(number + (step - 1) / steps)
-            self.optimizer.param_groups[0]["lr"] = rate
-            total += self.step(*batch)
+            total += self.step(*batch, rate)
             if (step % _STEPS_PER_LOOK == 0 or step == steps) and not math.isfinite(total):
                 raise _diverged(number, rate)
             advance(step)

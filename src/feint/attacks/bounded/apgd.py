@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from feint.attacks import losses
 from feint.attacks.bounded.base import Arena, BallSearch, BoundedAttack, against_rivals
-from feint.engine import Attempt, Case, Engine, Plan, Rows
+from feint.engine import Attempt, Case, Engine, Generators, Plan, Rows
 from feint.engine.oracle import Loss
 from feint.geometry.batch import each
 from feint.settings import within
@@ -32,7 +31,7 @@ class AutoProjected(BallSearch):
     loss: Loss
     steps: int
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         noise = torch.stack([self.threat.noise(rows.clean.shape[1:], rng) for rng in rngs])
         noise = noise * each(self.threat.eps / self.threat.size(noise).clamp_min(1e-12))

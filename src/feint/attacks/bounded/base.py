@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from feint.attacks.bounded.guides import Guides
-from feint.engine import Attempt, Case, Engine, Plan, Rows, Search
-from feint.engine.goal import MISCLASSIFY, without
+from feint.engine import Attempt, Case, Engine, Generators, Plan, Rows, Search
+from feint.engine.goal import MISCLASSIFY
 from feint.geometry.threat import Threat
 from feint.settings import Settings
 
@@ -57,11 +56,11 @@ class BallSearch(Search):
     threat: Threat
     reports: ClassVar[tuple[str, ...]] = ("prediction",)
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         rows.best, rows.margin = rows.clean, rows.full(torch.inf)
         rows.unverified, rows.prediction = rows.full(False), rows.label.clone()
 
-    def random_points(self, rows: Rows, rngs: list[np.random.Generator]) -> Tensor:
+    def random_points(self, rows: Rows, rngs: Generators) -> Tensor:
         noise = torch.stack([self.threat.noise(rows.clean.shape[1:], rng) for rng in rngs])
         return (rows.clean + noise.to(rows.clean.device)).clamp_(0, 1)
 
@@ -108,8 +107,8 @@ class CleanLogits(Search):
 
 def rivals(logits: Tensor, label: int, count: int) -> list[int]:
     """The wrong classes that score highest."""
-    others = without(logits[None].nan_to_num(), torch.tensor([label], device=logits.device))[0]
-    return others.topk(min(count, len(logits) - 1)).indices.tolist()
+    best = logits.nan_to_num().topk(min(count + 1, len(logits))).indices.tolist()
+    return [rival for rival in best if rival != label][:count]
 
 
 def against_rivals(case: Case, search: Search, steps: int, targets: int) -> Plan:

@@ -33,6 +33,7 @@ class _Counting(nn.Module):
 @dataclass(frozen=True)
 class _Call(BallSearch):
     attack: "Custom" = field(hash=False)  # a user's callable need not be hashable
+    replayable = False
 
     def step(self, rows: Rows, engine: Engine) -> None:
         function, model = self.attack.function, _Counting(engine)

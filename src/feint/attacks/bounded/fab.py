@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from feint.attacks import losses
 from feint.attacks.bounded.base import Arena, BallSearch, BoundedAttack, against_rivals
-from feint.engine import Case, Engine, Plan, Rows
+from feint.engine import Case, Engine, Generators, Plan, Rows
 from feint.geometry.batch import dot, each
 from feint.settings import within
 
@@ -34,7 +33,7 @@ def move_to_plane(points: Tensor, normal: Tensor, gap: Tensor, norm: str) -> Ten
 
 @dataclass(frozen=True)
 class BoundaryWalk(BallSearch):
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.point = rows.clean
 

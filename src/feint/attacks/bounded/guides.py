@@ -71,7 +71,7 @@ class Guides:
     def linear_head(self, samples: int) -> Tensor:
         """The best linear map from pooled features to logits: (classes, features)."""
         if samples not in self._heads:
-            rng, size = np.random.default_rng(0), self._engine.oracle.batching.size
+            rng, size = np.random.default_rng(0), min(samples, self._engine.oracle.batching.size)
             outputs = []
             for start in range(0, samples, size):
                 # Blends and noise make a few images span as many directions as many would.
@@ -98,4 +98,5 @@ def _ridge(inputs: Tensor, outputs: Tensor) -> Tensor:
     """Solved over the samples, of which there are few, rather than over the features."""
     gram = inputs @ inputs.T
     gram.diagonal().add_(1e-3 * gram.diagonal().mean() + 1e-30)
-    return torch.linalg.solve(gram, outputs).T @ inputs
+    # On a GPU, loading the solver would take longer than solving on the host.
+    return torch.linalg.solve(gram.cpu(), outputs.cpu()).to(inputs).T @ inputs

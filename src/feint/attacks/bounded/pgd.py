@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from feint.attacks import losses
 from feint.attacks.bounded.base import Arena, BallSearch, BoundedAttack, growing_waves
-from feint.engine import Attempt, Case, Engine, Plan, Rows
+from feint.engine import Attempt, Case, Engine, Generators, Plan, Rows
 from feint.engine.oracle import Loss
 from feint.engine.taps import LOGITS
 from feint.geometry.batch import dot
@@ -32,7 +31,7 @@ class Projected(BallSearch):
     def attempt(self, steps: int, **fields: Tensor | float) -> Attempt:
         return Attempt(self, steps + 1, **fields)
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.point = self.random_points(rows, rngs) if self.random_start else rows.clean
         rows.last_loss, rows.promised = rows.full(-torch.inf), rows.full(1.0)

@@ -1,5 +1,6 @@
 """The Square attack (Andriushchenko et al. 2020), a random search that needs no gradient."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cache
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from feint.attacks.bounded.base import Arena, BallSearch, BoundedAttack
-from feint.engine import Attempt, Case, Engine, Plan, Rows
+from feint.engine import Attempt, Case, Engine, Generators, Plan, Rows
 from feint.geometry.batch import each, length, unit
 from feint.settings import within
 
@@ -26,14 +27,15 @@ class SquareSearch(BallSearch):
 
     keeps = ("margin",)
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         shape, device = rows.clean.shape[1:], rows.clean.device
+        rngs, again = itertools.tee(rngs)
         first = _stripes if self.threat.norm == "linf" else _tiles
         change = torch.stack([first(shape, rng) for rng in rngs]).to(device)
         rows.point = (rows.clean + self.threat.eps * change).clamp_(0, 1)
         rows.level = rows.full(torch.inf)
-        draws = [rng.random((self.queries + 1, _DRAWS + shape[0]), np.float32) for rng in rngs]
+        draws = [rng.random((self.queries + 1, _DRAWS + shape[0]), np.float32) for rng in again]
         rows.draws = torch.from_numpy(np.stack(draws)).to(device)
 
     def step(self, rows: Rows, engine: Engine) -> None:

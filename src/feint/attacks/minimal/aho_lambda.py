@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 
 from feint.attacks.losses import cosine_decay
 from feint.attacks.minimal.base import MinimalAttack, Shrinking, Task, Waves, distance_gradient
-from feint.engine import Attempt, Case, Engine, Rows
+from feint.engine import Attempt, Case, Engine, Generators, Rows
 from feint.geometry.batch import each, quantize, unit
 from feint.geometry.texture import texture_mask
 from feint.settings import within
@@ -45,7 +44,7 @@ class AhoLambda(MinimalAttack):
 class _Descent(Shrinking):
     attack: AhoLambda
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.point, rows.weight = rows.clean, rows.full(self.attack.weight)
         rows.velocity = torch.zeros_like(rows.clean)

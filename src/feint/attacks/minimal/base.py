@@ -9,7 +9,19 @@ import torch
 from torch import Tensor
 
 from feint.attacks.losses import log_odds_against
-from feint.engine import Attempt, Case, Engine, Goal, Oracle, Outcome, Output, Plan, Rows, Search
+from feint.engine import (
+    Attempt,
+    Case,
+    Engine,
+    Generators,
+    Goal,
+    Oracle,
+    Outcome,
+    Output,
+    Plan,
+    Rows,
+    Search,
+)
 from feint.geometry import color
 from feint.geometry.batch import LEVELS, length, peak, to_bytes
 from feint.settings import Settings, within
@@ -89,6 +101,7 @@ class Verification(Search):
 
     goal: Goal
     reports = ("prediction",)
+    replayable = False
 
     def step(self, rows: Rows, engine: Engine) -> None:
         verdict = engine.verifier.judge(rows.best, rows.label, self.goal)
@@ -103,7 +116,7 @@ class Shrinking(Search):
     task: Task
     keeps: ClassVar[tuple[str, ...]] = ("candidates", "distances")
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         levels = to_bytes(rows.clean)[:, None]
         rows.candidates = levels.repeat(1, len(_DEPTHS), 1, 1, 1)
         rows.distances, rows.bias = rows.full(torch.inf, len(_DEPTHS)), rows.full(0.0)

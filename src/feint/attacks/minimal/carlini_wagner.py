@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 
 from feint.attacks.minimal.base import MinimalAttack, Shrinking, Task, Waves, distance_gradient
-from feint.engine import Attempt, Case, Engine, Outcome, Rows
+from feint.engine import Attempt, Case, Engine, Generators, Outcome, Rows
 from feint.geometry.batch import dot, each, quantize
 from feint.settings import within
 
@@ -54,7 +53,7 @@ class PerCCW(CWL2):
 class _Penalty(Shrinking):
     step_size: float
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.angle = torch.atanh((2 * rows.clean - 1) * (1 - 1e-6))
         rows.mean, rows.square = torch.zeros_like(rows.clean), torch.zeros_like(rows.clean)

@@ -7,7 +7,7 @@ import torch
 
 from feint.attacks.losses import cosine_decay
 from feint.attacks.minimal.base import MinimalAttack, Shrinking, Task, Waves
-from feint.engine import Attempt, Case, Engine, Rows
+from feint.engine import Attempt, Case, Engine, Generators, Rows
 from feint.geometry.batch import each, length, peak, quantize, unit
 from feint.settings import within
 
@@ -32,7 +32,7 @@ class DDN(MinimalAttack):
 class _OnSphere(Shrinking):
     gamma: float
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.point, rows.farthest = rows.clean, length(torch.maximum(rows.clean, 1 - rows.clean))
         noise = np.stack([rng.standard_normal(rows.clean.shape[1:], np.float32) for rng in rngs])

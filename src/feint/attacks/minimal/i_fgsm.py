@@ -3,10 +3,8 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from feint.attacks.minimal.base import MinimalAttack, Shrinking, Task, Waves
-from feint.engine import Attempt, Case, Engine, Outcome, Rows
+from feint.engine import Attempt, Case, Engine, Generators, Outcome, Rows
 from feint.geometry.batch import LEVELS, each, quantize
 from feint.settings import within
 
@@ -36,7 +34,7 @@ class IFGSM(MinimalAttack):
 
 @dataclass(frozen=True)
 class _SignSteps(Shrinking):
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.point = rows.clean
 

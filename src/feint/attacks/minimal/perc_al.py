@@ -1,13 +1,13 @@
 """PerC-AL (Zhao, Liu and Larson 2020)."""
 
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
 import torch
 
 from feint.attacks.losses import cosine_decay
 from feint.attacks.minimal.base import MinimalAttack, Shrinking, Task, Waves, distance_gradient
-from feint.engine import Attempt, Case, Engine, Rows
+from feint.engine import Attempt, Case, Engine, Generators, Rows
 from feint.geometry.batch import each, quantize, unit
 from feint.settings import within
 
@@ -35,7 +35,7 @@ class _Alternation(Shrinking):
     step_size: float
     color_step: float
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.point, rows.fooled = rows.clean, rows.full(False)
 
@@ -43,9 +43,12 @@ class _Alternation(Shrinking):
         oracle, fooled = self.task.oracle(engine), rows.fooled
         loss = self.task.cross_entropy
         move = oracle.gradient_where(~fooled, rows, rows.point, loss, score_rest=False).gradient
-        if len(at := fooled.nonzero()[:, 0]):
+        if not fooled.is_cpu:  # asking which rows need it would stall the device
+            visibility = distance_gradient(partial(self.measure, rows), rows.point)[1]
+            move = torch.where(each(fooled), -visibility, move)
+        elif len(at := fooled.nonzero()[:, 0]):
             those = Rows(label=rows.label, lab=rows.lab)[at]
-            move[at] = -distance_gradient(lambda x: self.measure(those, x), rows.point[at])[1]
+            move[at] = -distance_gradient(partial(self.measure, those), rows.point[at])[1]
         size = torch.where(
             fooled,
             cosine_decay(self.color_step, self.color_step / 10, rows.step, rows.steps),

@@ -1,4 +1,3 @@
-import math
 from dataclasses import dataclass
 
 import torch
@@ -14,21 +13,18 @@ _ENTROPY, _ROUNDS = 0.01, 100
 
 def transport_plan(cost: Tensor, tolerance: float = 0.1, rounds: int = _ROUNDS) -> Tensor:
     """Sinkhorn's plan between two uniform batches. Gradients flow through the iterations."""
-    u = v = cost.new_zeros(len(cost))
-
-    def plan() -> Tensor:
-        return ((u[:, None] + v - cost) / _ENTROPY).exp()
-
-    def correction(mass: Tensor) -> Tensor:
-        return -_ENTROPY * (math.log(len(cost)) + (mass + 1e-6).log())
-
+    kernel, count = (-cost / _ENTROPY).exp(), len(cost)
+    scaled, floor = count * kernel, cost.new_full((count,), count * 1e-6)
+    left = right = torch.ones_like(floor)
+    moving = floor[0] > 0
     for _ in range(rounds):
-        change = correction(plan().sum(1))
-        u = u + change
-        v = v + correction(plan().sum(0))
-        if change.abs().sum() < tolerance:
+        excess = floor.addcmul(left, scaled @ right).where(moving, 1)
+        left = left / excess
+        right = right / floor.addcmul(right, scaled.T @ left).where(moving, 1)
+        moving = excess.detach().log().norm(1) >= tolerance / _ENTROPY
+        if moving.is_cpu and not moving:  # a GPU idles through the rest sooner than it can be asked
             break
-    return plan()
+    return left[:, None] * kernel * right
 
 
 def transport_distance(clean: Tensor, shifted: Tensor) -> Tensor:

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from feint.attacks import losses
 from feint.attacks.bounded.base import BallSearch
-from feint.engine import Attempt, Engine, Output, Rows
+from feint.engine import Attempt, Engine, Generators, Output, Rows
 from feint.engine.taps import LOGITS, POOLED
 from feint.geometry.batch import dot
 
@@ -38,7 +37,7 @@ class Sprint(BallSearch):
         size = float(stride * self.threat.eps)
         return Attempt(self, steps + 1, target=target, point=start, size=size, **fields)
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.previous, rows.closest, rows.gap = rows.point, rows.point, rows.full(torch.inf)
         rows.first_gap, rows.promise = rows.full(0.0), rows.full(0.0)

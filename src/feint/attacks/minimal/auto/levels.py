@@ -6,11 +6,10 @@ stops there.
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from feint.attacks.minimal.auto.steering import Steering
-from feint.engine import Engine, Rows
+from feint.engine import Engine, Generators, Rows
 from feint.geometry.batch import LEVELS, dot, each, peak
 
 _INERTIA, _COOLING = 0.3, 0.9
@@ -19,7 +18,7 @@ _PATIENCE = 12
 
 @dataclass(frozen=True)
 class LevelSearch(Steering):
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.wanted = rows.previous = rows.change
         rows.radius, rows.age = rows.full(0.0), rows.full(0)

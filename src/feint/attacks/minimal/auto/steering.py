@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
 from feint.attacks.losses import log_odds_against
 from feint.attacks.minimal.base import Shrinking
-from feint.engine import Engine, Output, Rows
+from feint.engine import Engine, Generators, Output, Rows
 from feint.geometry.batch import LEVELS
 
 # The first temperature, in standard deviations of the logits. Early on, a targeted search does best
@@ -19,7 +18,7 @@ _TARGETED_HEAT, _UNTARGETED_HEAT = 3.0, 0.3
 class Steering(Shrinking):
     """``rows.change`` is the current image's difference from the clean one, in whole levels."""
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.levels = (rows.clean * LEVELS).round()
         rows.low, rows.high = -rows.levels * rows.mask, (LEVELS - rows.levels) * rows.mask

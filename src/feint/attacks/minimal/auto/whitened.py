@@ -7,14 +7,13 @@ length by Newton steps on the margin, and rounds to the colours that are nearest
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from feint.attacks.losses import cosine_decay
 from feint.attacks.minimal.auto.steering import Steering
 from feint.attacks.minimal.base import distance_gradient
-from feint.engine import Engine, Rows
+from feint.engine import Engine, Generators, Rows
 from feint.geometry import color, lattice
 from feint.geometry.batch import LEVELS, dot, each
 from feint.geometry.texture import texture
@@ -39,7 +38,7 @@ _RESIZE = 0.2, 0.01
 class EuclideanSearch(Steering):
     """The search for G = I. The last four methods are where another metric differs."""
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.direction, rows.radius = torch.zeros_like(rows.change), rows.full(0.0)
         rows.agility = rows.full(0.5)
@@ -82,7 +81,7 @@ class EuclideanSearch(Steering):
 class PerceptualSearch(EuclideanSearch):
     flat_limit: float
 
-    def start(self, rows: Rows, rngs: list[np.random.Generator]) -> None:
+    def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         eye = torch.eye(rows.clean.shape[1], device=rows.clean.device)[:, :, None, None]
         rows.cover = 1 + _COVER * texture(rows.clean).mean(1, keepdim=True)
