@@ -8,6 +8,7 @@ from toys import EPS, Linear, wrong
 
 import feint
 from feint.attacks import bounded, minimal
+from feint.engine.batching import Batching
 
 QUICK = {
     "fb-pgd": "fb-pgd:targets=8",
@@ -50,7 +51,7 @@ def test_bounded_results_are_real_and_within_budget(attack, norm, cnn, shapes, d
 @pytest.mark.parametrize("attack", BOUNDED)
 def test_an_images_result_does_not_depend_on_the_batch(attack, cnn, shapes, monkeypatch):
     together = feint.evaluate(cnn, *shapes, eps=EPS, attacks=attack)
-    monkeypatch.setattr("feint.engine.assembly.batch_size", lambda *_: 4)
+    monkeypatch.setattr(Batching, "suited_to", lambda *_: Batching(4))
     apart = feint.evaluate(cnn, *shapes, eps=EPS, attacks=attack)
     assert torch.equal(together.robust, apart.robust)
     assert torch.allclose(together.adversarial, apart.adversarial, atol=1e-5)

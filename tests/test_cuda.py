@@ -11,8 +11,9 @@ from torchvision.transforms import Normalize
 from toys import EPS, Linear, Wrapped, shapes_data, wrong
 
 import feint
-from feint.engine import Engine
+from feint.engine import Engine, start_engine
 from feint.engine.replay import Recorder, Replay
+from feint.engine.subject import borrow
 from feint.training.defenses import DEFENSES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -121,3 +122,16 @@ def test_the_batch_shrinks_when_memory_really_runs_out(cnn):
 def test_a_gpu_and_a_cpu_give_the_same_verdicts(cnn, shapes):
     on_cpu = feint.evaluate(cnn, *shapes, eps=EPS, device="cpu")
     assert torch.equal(feint.evaluate(cnn, *shapes, eps=EPS, device="cuda").robust, on_cpu.robust)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+def test_16_bit_gradients_keep_their_size(scale, cnn, shapes):
+    model, images = on_gpu(Wrapped(cnn, after=lambda z: scale * z), shapes[0])
+    sizes = torch.logspace(-12, 12, len(images), device="cuda")
+    points = images.clone().requires_grad_()
+    with borrow(model, images.device, 0) as subject:
+        oracle = start_engine(subject, images[:4], [torch.float16]).oracle
+        ours = oracle.slope(images, lambda output: sizes * output.logits[:, 0]).gradient
+    theirs = torch.autograd.grad(model(points)[:, 0].sum(), points)[0]
+    assert oracle.dtype == torch.float16
+    assert (ours / sizes.view(-1, 1, 1, 1) - theirs).norm() < 0.1 * theirs.norm()

@@ -37,7 +37,7 @@ def test_frozen_convolutions_match_autograd(
     bias = torch.randn(2 * channels, generator=generator)
     x = torch.randn(2, channels, 13, 11, generator=generator).requires_grad_()
     geometry = Geometry((stride,) * 2, (padding,) * 2, (dilation,) * 2, groups)
-    ours = FrozenConv(weight, bias, geometry, relu, torch.float32, 2)(x)
+    ours = FrozenConv(weight, bias, geometry, relu, torch.float32)(x)
     theirs = F.conv2d(x, weight, bias, stride, padding, dilation, groups)
     theirs = theirs.relu() if relu else theirs
     seed = torch.randn(theirs.shape, generator=generator)
@@ -74,7 +74,7 @@ def test_the_fast_copy_agrees_and_finds_the_heads_input(build, head):
     with model.get_submodule(head).register_forward_pre_hook(lambda _, args: seen.extend(args)):
         logits = model(images)
     with borrow(model, CPU, 0) as subject:
-        engine = start_engine(subject, images[:2], "float32")
+        engine = start_engine(subject, images[:2])
         output = engine.oracle.look(images, "pooled")
     assert engine.description()["path"] == "fast copy, float32"
     assert torch.allclose(output.logits, logits, atol=1e-4, rtol=1e-3)
@@ -84,7 +84,7 @@ def test_the_fast_copy_agrees_and_finds_the_heads_input(build, head):
 def test_a_named_layer_is_read_before_what_would_be_folded_into_it(cnn, shapes):
     images = shapes[0][:3]
     with borrow(cnn, CPU, 0) as subject:
-        features = start_engine(subject, images, "float32").oracle.look(images, "stem.0").features
+        features = start_engine(subject, images).oracle.look(images, "stem.0").features
     assert torch.allclose(features, cnn.stem[0](images).flatten(1), atol=1e-5)
     with pytest.raises(feint.FeintError, match="no layer 'stme'"):
         feint.evaluate(cnn, *shapes, attacks="fb-pgd:layer=stme")

@@ -1,6 +1,6 @@
 """Probes a model and puts the engine together around it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -8,9 +8,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from feint.engine.batching import Batching, batch_size, is_out_of_memory
-from feint.engine.diagnosis import Diagnosis, diagnose, take_sample
-from feint.engine.fast import FastCopy, bfloat16_is_faster
+from feint.engine.batching import Batching, is_out_of_memory
+from feint.engine.diagnosis import Sample, diagnose, same_draws
+from feint.engine.fast import FastCopy
+from feint.engine.goal import lead
 from feint.engine.oracle import Oracle
 from feint.engine.replay import Recorder
 from feint.engine.subject import Subject
@@ -19,7 +20,11 @@ from feint.errors import FeintError
 from feint.geometry.batch import dot, unit
 
 # Relative error of the logits and cosine between the gradients that a fast copy must keep to.
-_AGREEMENT = {torch.bfloat16: (0.05, 0.8), torch.float32: (1e-3, 0.99)}
+_AGREEMENT = {
+    torch.bfloat16: (0.05, 0.7),
+    torch.float16: (0.02, 0.85),
+    torch.float32: (1e-3, 0.99),
+}
 _PASSES_TO_PAY_OFF, _PASSES_FOR_LAYOUT = 8, 1000
 _SMALL_ACTIVATIONS = 2**13
 
@@ -35,6 +40,10 @@ class Engine:
     differentiable: bool
     random: bool
     findings: list[str]
+
+    def fine(self) -> Oracle:
+        """An oracle that is no coarser than other tools are on a GPU."""
+        return self.precise() if self.oracle.coarse else self.oracle
 
     def recorder(self) -> Recorder | None:
         """For CUDA graphs, where the model allows them."""
@@ -52,32 +61,36 @@ class Engine:
 def start_engine(
     subject: Subject,
     probe: Tensor,
-    precision: str = "auto",
+    formats: Sequence[torch.dtype] = (),
     bpda: str | None = None,
     passes: float = torch.inf,
 ) -> Engine:
-    """``probe`` is a few clean images, and ``passes`` a guess at the work ahead."""
+    """Probes the model on a few clean images.
+
+    ``formats`` are the 16-bit ones to try, and ``passes`` is a guess at the work ahead.
+    """
     probe = probe.to(subject.device)
     try:
         diagnosis = diagnose(subject, probe, bpda)
     except (FeintError, RuntimeError, MemoryError) as error:
         if len(probe) > 1 and is_out_of_memory(error.__cause__ or error):
-            return start_engine(subject, probe[: len(probe) // 2], precision, bpda, passes)
+            return start_engine(subject, probe[: len(probe) // 2], formats, bpda, passes)
         raise
-    batching = Batching(batch_size(diagnosis.sample.tape, probe))
     tape = diagnosis.sample.tape
+    batching = Batching.suited_to(tape, probe)
     dtypes = []
     if passes >= _PASSES_TO_PAY_OFF and subject.dtype == torch.float32:
-        dtypes = [torch.float32]
         large = sum(call.result.numel() for call in tape.calls) > _SMALL_ACTIVATIONS * len(probe)
-        if precision == "auto" and large and bfloat16_is_faster(subject.device):
-            dtypes.insert(0, torch.bfloat16)
+        dtypes = [*(formats if large else ()), torch.float32]
 
     def oracle_in(dtypes: list[torch.dtype]) -> Oracle:
         oracle = Oracle(subject, diagnosis, probe, batching)
         for dtype in dtypes:
-            if _adopt(oracle, FastCopy(tape, dtype, batching.size), diagnosis, probe):
+            oracle.fast = FastCopy(tape, dtype)
+            if (noise := _noise(oracle, diagnosis.sample, probe)) is not None:
+                oracle.noise = noise
                 break
+            oracle.fast = None
         return oracle
 
     oracle = oracle_in(dtypes)
@@ -98,23 +111,19 @@ def start_engine(
     )
 
 
-def _adopt(oracle: Oracle, fast: FastCopy, diagnosis: Diagnosis, probe: Tensor) -> bool:
-    """Give the oracle this fast copy if it agrees with the model."""
-    plain = diagnosis.sample
-    oracle.fast = fast
+def _noise(oracle: Oracle, plain: Sample, probe: Tensor) -> float | None:
+    """How far the fast copy's margins stray, or None if it does not agree with the model."""
+    classes = plain.logits.argmax(1)
     try:
-        sample = take_sample(lambda x: oracle.output(x).logits, probe, plain.logits.argmax(1))
+        with same_draws(probe.device):
+            fast = oracle.slope(probe, lambda output: lead(output.logits, classes))
     except Exception:  # whatever a model dislikes about the fast path, the plain one still works
-        oracle.fast = None
-        return False
-    error = (sample.logits - plain.logits).nan_to_num(torch.inf)[plain.logits.isfinite()].abs()
+        return None
+    error = (fast.logits - plain.logits).nan_to_num(torch.inf)[plain.logits.isfinite()].abs()
     logits = plain.logits.nan_to_num(0, 0, 0)
     spread = (logits.amax(1) - logits.amin(1)).mean()
-    ours, theirs = (unit(s.gradient.nan_to_num(0, 0, 0)) for s in (sample, plain))
-    tolerance, cosine = _AGREEMENT[fast.dtype]
-    agrees = bool((error <= tolerance * spread).all())
-    if agrees and dot(ours, theirs).sum() >= cosine * dot(theirs, theirs).sum():
-        oracle.noise = 2 * float(error.square().mean().nan_to_num().sqrt())
-        return True
-    oracle.fast = None
-    return False
+    ours, theirs = unit(fast.gradient), unit(plain.gradient.nan_to_num(0, 0, 0))
+    tolerance, cosine = _AGREEMENT[oracle.dtype]
+    close = bool((error <= tolerance * spread).all())
+    aligned = bool(dot(ours, theirs).sum() >= cosine * dot(theirs, theirs).sum())
+    return 2 * float(error.square().mean().nan_to_num().sqrt()) if close and aligned else None

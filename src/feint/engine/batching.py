@@ -9,25 +9,36 @@ from torch import Tensor
 from feint.engine.tape import Tape
 from feint.errors import FeintError
 
-_CACHED_VALUES = 2**22
+_CACHED_VALUES, _VALUES_PER_UNIT = 2**22, 2**21
 _PADDED_SHARES = 0, 1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1
 
 
 class Batching:
     """Splits work into batches, which shrink for good if memory runs out."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, cheap: int = 1) -> None:
         self.size = size
+        self.cheap = cheap
+        """Up to this many images, a GPU's pass takes about a millisecond."""
 
-    def padding(self, count: int, device: torch.device) -> Tensor:
-        """``range(count)``, with its last place repeated up to one of a few lengths.
+    @classmethod
+    def suited_to(cls, tape: Tape, images: Tensor) -> "Batching":
+        """Powers of two, from the size of the activations. Not timed, so that runs repeat."""
+        results = [call.result for call in tape.calls if call.result.requires_grad]
+        sizes = [result.numel() // len(images) for result in results or [images]]
+        if not images.is_cuda:
+            # Past the processor's cache, a larger batch is slower per image.
+            return cls(_power_of_two(min(128, max(2, _CACHED_VALUES // max(*sizes, 1)))))
+        gpu = torch.cuda.get_device_properties(images.device)
+        values = sum(sizes) + images[0].numel()
+        size = _power_of_two(min(1024, gpu.total_memory // 16 // (values + 16 * images[0].numel())))
+        return cls(size, _power_of_two(gpu.multi_processor_count * _VALUES_PER_UNIT // values))
 
-        On a GPU, every new shape costs a choice of kernels and a graph.
-        """
+    def padded(self, count: int) -> int:
+        """One of a few lengths: on a GPU, every new shape costs a choice of kernels and a graph."""
         rest = count % self.size
         lengths = (int(share * self.size) for share in _PADDED_SHARES)
-        padded = count - rest + next(length for length in lengths if length >= rest)
-        return torch.arange(padded, device=device).clamp_max_(count - 1)
+        return count - rest + next(length for length in lengths if length >= rest)
 
     def map(self, count: int, work: Callable[[slice], Sequence[Tensor]]) -> list[Tensor]:
         """Join what ``work`` returns for consecutive parts of ``range(count)``."""
@@ -48,19 +59,15 @@ class Batching:
         return [torch.cat(column) for column in zip(*parts, strict=True)]
 
 
+def repeating_last(count: int, length: int, device: torch.device) -> Tensor:
+    """``range(count)``, with its last place repeated up to the length."""
+    return torch.arange(length, device=device).clamp_max_(count - 1)
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     by_type = isinstance(error, MemoryError | torch.OutOfMemoryError)
     return by_type or re.search("out of memory|can't allocate memory", str(error)) is not None
-
-
-def batch_size(tape: Tape, images: Tensor) -> int:
-    """A power of two, from the size of the activations. Not timed, so that runs repeat."""
-    results = [call.result for call in tape.calls if call.result.requires_grad]
-    sizes = [result.numel() // len(images) for result in results or [images]]
-    if images.is_cuda:
-        memory = torch.cuda.get_device_properties(images.device).total_memory
-        fitting = min(1024, memory // 4 // (4 * sum(sizes) + 64 * images[0].numel()))
-    else:
-        # Past the processor's cache, a larger batch is slower per image.
-        fitting = min(128, max(2, _CACHED_VALUES // max(*sizes, 1)))
-    return 1 << max(fitting, 1).bit_length() - 1

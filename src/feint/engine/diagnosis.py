@@ -1,6 +1,7 @@
 """Looks for what would mislead an attack, and picks the repairs that get past it."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
@@ -66,13 +67,17 @@ class Diagnosis:
         return bool(self.sample.informative.any())
 
 
-def take_sample(forward: Forward, images: Tensor, classes: Tensor | None = None) -> Sample:
-    """Runs on the same random draws each time, so that samples can be compared."""
+def same_draws(device: torch.device) -> AbstractContextManager:
+    """A random model's passes can be compared if each runs in such a context."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+def take_sample(forward: Forward, images: Tensor) -> Sample:
     points = images.clone().requires_grad_()
-    with torch.random.fork_rng([images.device] if images.is_cuda else []), torch.enable_grad():
+    with same_draws(images.device), torch.enable_grad():
         with Tape() as tape:
             logits = forward(points)
-        margin = lead(logits, logits.argmax(1) if classes is None else classes).sum()
+        margin = lead(logits, logits.argmax(1)).sum()
         return Sample(logits.detach(), input_gradient(margin, points), tape)
 
 

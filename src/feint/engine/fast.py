@@ -4,10 +4,9 @@ Within a ``FastCopy`` context, torch calls that a recorded pass showed to be fro
 answered by faster equivalents. The model is neither traced, copied nor changed.
 """
 
-import time
 from collections import Counter
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from feint.engine.kernels import FrozenConv, FrozenNorm, Geometry
+from feint.engine.kernels import Blur, FrozenConv, FrozenNorm, Geometry
 from feint.engine.tape import Call, Tape
 
 _NORMS = frozenset({F.batch_norm})
@@ -28,9 +27,9 @@ Layer = Callable[[Tensor], Tensor]
 
 
 class FastCopy(TorchFunctionMode):
-    def __init__(self, tape: Tape, dtype: torch.dtype, batch: int) -> None:
+    def __init__(self, tape: Tape, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype, self._batch = dtype, batch
+        self.dtype = dtype
         self._device = tape.calls[-1].result.device.type
         # By the identity of a call's weight: how to build it, and how many calls it absorbs.
         self._recipes: dict[int, tuple[Callable[[], Layer], int]] = {}
@@ -52,7 +51,7 @@ class FastCopy(TorchFunctionMode):
         self._layers.clear()
 
     def __enter__(self) -> "FastCopy":
-        self._autocast = torch.autocast(self._device, torch.bfloat16, self.dtype == torch.bfloat16)
+        self._autocast = autocast(self._device, self.dtype)
         self._autocast.__enter__()
         return super().__enter__()
 
@@ -73,6 +72,8 @@ class FastCopy(TorchFunctionMode):
                 with torch.no_grad():
                     self._layers[key] = build()
             result = self._layers[key](args[0])
+        elif func is F.avg_pool2d and (blur := _blur(*args, **(kwargs or {}))):
+            return blur(args[0])
         else:
             return func(*args, **(kwargs or {}))
         if owed:
@@ -99,17 +100,19 @@ class FastCopy(TorchFunctionMode):
             affine = _norm(*norm.args, **norm.kwargs)[1] if norm else None
             relu = _absorbs_relu(norm or call)
             if is_conv:
-                build = partial(
-                    _conv, self.dtype, self._batch, affine, relu, *call.args[1:], **call.kwargs
-                )
+                build = partial(_conv, self.dtype, affine, relu, *call.args[1:], **call.kwargs)
             else:
                 build = partial(_lone_norm, affine, relu)
             self._recipes[id(call.args[1])] = build, relu + (is_conv and norm is not None)
 
 
+def autocast(device: str, dtype: torch.dtype) -> torch.autocast:
+    short = dtype != torch.float32
+    return torch.autocast(device, dtype if short else None, short)
+
+
 def _conv(
     dtype: torch.dtype,
-    batch: int,
     affine: Callable[[], tuple[Tensor, Tensor]] | None,
     relu: bool,
     weight: Tensor,
@@ -124,7 +127,21 @@ def _conv(
         weight = weight * scale.view(-1, 1, 1, 1)
         bias = shift if bias is None else bias * scale + shift
     geometry = Geometry(_pair(stride), _pair(padding), _pair(dilation), groups)
-    return FrozenConv(weight, bias, geometry, relu, dtype, batch)
+    return FrozenConv(weight, bias, geometry, relu, dtype)
+
+
+def _blur(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Layer | None:
+    same_size = _pair(kernel_size) == tuple(2 * side + 1 for side in _pair(padding))
+    plain = count_include_pad and not divisor_override and _pair(stride or kernel_size) == (1, 1)
+    return Blur(_pair(kernel_size), _pair(padding)) if same_size and plain else None
 
 
 def _lone_norm(affine: Any, relu: bool) -> Layer:
@@ -133,7 +150,7 @@ def _lone_norm(affine: Any, relu: bool) -> Layer:
 
 
 def _linear(dtype: torch.dtype, is_head: bool, weight: Tensor, bias: Tensor | None = None) -> Layer:
-    # Logits need more digits than bfloat16 has. In float64 they also come out the same
+    # Logits need more digits than 16 bits have. In float64 they also come out the same
     # whatever the batch, which float32 matrix products do not promise.
     exact = is_head and weight.numel() <= _MAX_EXACT_HEAD
     dtype = torch.float64 if exact else dtype
@@ -176,31 +193,3 @@ def uses_batch_statistics(tape: Tape) -> bool:
 
 def _pair(value: Any) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-
-@cache
-def bfloat16_is_faster(device: torch.device) -> bool:
-    """Whether this processor has real bfloat16 arithmetic. Emulating it is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return False
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # threads that wait for a busy core would swamp the timing
-    try:
-        return _seconds(torch.bfloat16) < 0.85 * _seconds(torch.float32)
-    finally:
-        torch.set_num_threads(threads)
-
-
-def _seconds(dtype: torch.dtype) -> float:
-    layer = FrozenConv(torch.ones(64, 64, 3, 3), None, Geometry(padding=(1, 1)), False, dtype, 1)
-    x = torch.ones(1, 64, 16, 16, dtype=dtype).contiguous(memory_format=torch.channels_last)
-    times = []
-    for _ in range(8):
-        start = time.perf_counter()
-        layer(x)
-        times.append(time.perf_counter() - start)
-    return min(times)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 _LAST = torch.channels_last
 Pair = tuple[int, int]
+_packings: dict[tuple, bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -23,23 +24,39 @@ class Geometry:
 class _Filter:
     """A convolution whose weights are laid out for the processor once, not on every call."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, geometry: Geometry, batch: int) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> None:
         self.weight, self.bias = weight.contiguous(memory_format=_LAST), bias
-        self.geometry, self.batch = geometry, batch
+        self.geometry = geometry
         self.packs = weight.is_cpu and torch.backends.mkldnn.is_available()
+        aligned = geometry.groups == 1 and weight.shape[0] % 8 == weight.shape[1] % 8 == 0
+        self.fuses = weight.is_cuda and not torch.version.hip and weight.itemsize == 2 and aligned
+        self._layout = geometry.padding, geometry.stride, geometry.dilation, geometry.groups
+        self._by_input: dict[torch.Size, Tensor] = {}
+        self._by_packing: dict[bytes, Tensor] = {}
 
     def __call__(self, x: Tensor, relu: bool = False) -> Tensor:
+        if self.packs:
+            if (weight := self._by_input.get(x.shape)) is None:
+                weight = self._by_input[x.shape] = self._packed_for(x.shape)
+            return torch.ops.mkldnn._convolution_pointwise.default(
+                x, weight, self.bias, *self._layout, "relu" if relu else "none", [], ""
+            )
         g = self.geometry
-        if not self.packs:
-            y = F.conv2d(x, self.weight, self.bias, g.stride, g.padding, g.dilation, g.groups)
-            return y.relu_() if relu else y
-        layout = g.padding, g.stride, g.dilation, g.groups
-        if not self.weight.is_mkldnn:
-            shape = self.batch, *x.shape[1:]
-            self.weight = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *layout, shape)
-        return torch.ops.mkldnn._convolution_pointwise.default(
-            x, self.weight, self.bias, *layout, "relu" if relu else "none", [], ""
-        )
+        arguments = x, self.weight, self.bias, g.stride, g.padding, g.dilation, g.groups
+        if relu and self.fuses:
+            return torch.cudnn_convolution_relu(*arguments)
+        y = F.conv2d(*arguments)
+        return y.relu_() if relu else y
+
+    def _packed_for(self, shape: torch.Size) -> Tensor:
+        """oneDNN's choice depends on the batch and the threads. A wrong one is ten times slower."""
+        weight, mkldnn = self.weight, torch.ops.mkldnn
+        problem = weight.shape, weight.dtype, self._layout, shape, torch.get_num_threads()
+        if _packings.get(problem) not in self._by_packing:
+            packed = mkldnn._reorder_convolution_weight(weight, *self._layout, shape)
+            _packings[problem] = mkldnn._get_mkldnn_serialized_md(packed).numpy().tobytes()
+            self._by_packing.setdefault(_packings[problem], packed)
+        return self._by_packing[_packings[problem]]
 
 
 class FrozenLayer:
@@ -65,15 +82,14 @@ class FrozenConv(FrozenLayer):
         geometry: Geometry,
         relu: bool,
         dtype: torch.dtype,
-        batch: int,
     ) -> None:
         self.geometry, self.relu, self.dtype = geometry, relu, dtype
         weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
         takes_pixels = weight.shape[1] <= 4 and geometry.groups == 1
-        # bfloat16 cannot tell neighbouring grey levels apart, so pixels enter as a sum of two.
-        self.splits = takes_pixels and dtype == torch.bfloat16
+        # 16 bits would round away a small change to a pixel, so each enters as a sum of two.
+        self.splits = takes_pixels and dtype != torch.float32
         self.filter = _Filter(
-            torch.cat([weight, weight], 1) if self.splits else weight, bias, geometry, batch
+            torch.cat([weight, weight], 1) if self.splits else weight, bias, geometry
         )
         self.weight: Tensor | None = None
         kernel, stride = weight.shape[2:], geometry.stride
@@ -82,9 +98,9 @@ class FrozenConv(FrozenLayer):
         if plain and stride == (1, 1) and min(rest) >= 0:
             flipped = weight.unflatten(0, (geometry.groups, -1)).transpose(1, 2).flatten(0, 1)
             reverse = Geometry(padding=rest, groups=geometry.groups)
-            self.reverse = _Filter(flipped.flip(2, 3), None, reverse, batch)
+            self.reverse = _Filter(flipped.flip(2, 3), None, reverse)
         elif plain and takes_pixels and stride[0] == stride[1] > 1:
-            self.reverse = _by_phase(weight, stride[0], batch)
+            self.reverse = _by_phase(weight, stride[0])
         else:
             self.weight = weight.contiguous(memory_format=_LAST)
 
@@ -109,7 +125,7 @@ class FrozenConv(FrozenLayer):
         return F.pad(whole, (-left, shape[3] + left - width, -top, shape[2] + top - height))
 
 
-def _by_phase(weight: Tensor, stride: int, batch: int) -> _Filter:
+def _by_phase(weight: Tensor, stride: int) -> _Filter:
     """A strided convolution's transpose, with one output channel for each phase of the stride.
 
     Three channels would leave most of the processor's vector lanes idle.
@@ -118,7 +134,7 @@ def _by_phase(weight: Tensor, stride: int, batch: int) -> _Filter:
     extra = [count * stride - size for count, size in zip(taps, weight.shape[2:], strict=True)]
     phases = F.pixel_unshuffle(F.pad(weight, (0, extra[1], 0, extra[0])), stride)
     geometry = Geometry(padding=(taps[0] - 1, taps[1] - 1))
-    return _Filter(phases.transpose(0, 1).flip(2, 3), None, geometry, batch)
+    return _Filter(phases.transpose(0, 1).flip(2, 3), None, geometry)
 
 
 class FrozenNorm(FrozenLayer):
@@ -134,6 +150,21 @@ class FrozenNorm(FrozenLayer):
 
     def transposed(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         return F.batch_norm(gradient, self.zeros, self.ones, self.scale, eps=1e-30)
+
+
+@dataclass
+class Blur(FrozenLayer):
+    """A centred average. It is its own transpose, which is much faster than torch's backward."""
+
+    kernel: Pair
+    padding: Pair
+    relu = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.avg_pool2d(x, self.kernel, 1, self.padding)
+
+    def transposed(self, gradient: Tensor, shape: torch.Size) -> Tensor:
+        return self.forward(gradient)
 
 
 class _Apply(torch.autograd.Function):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from feint.engine.assembly import Engine
 from feint.engine.attempts import Attempt, Case, Search
+from feint.engine.batching import repeating_last
 from feint.engine.replay import Named, Recorder, Replay
 from feint.engine.rows import COUNTS, Rows
 
@@ -37,6 +38,7 @@ class Lane:
         self._seats: list[Seat] = []
         self._parts: list[Rows] = []
         self._waiting: list[tuple[Seat, Attempt]] = []
+        self._lengths: set[int] = set()
         self._pads = engine.subject.device.type == "cuda" and search.replayable
         self._step: Callable[[Named], Named] = _stepper(search, engine)
         if recorder and search.replayable:
@@ -71,7 +73,7 @@ class Lane:
             self._start()
         rows, count = Rows.join(self._parts), len(self._seats)
         if self._pads:
-            rows = rows[self._engine.oracle.batching.padding(count, rows.label.device)]
+            rows = rows[repeating_last(count, self._length_for(count), rows.label.device)]
         columns, steps = vars(rows), self._steps_to_look()
         for _ in range(steps):
             columns = self._step(columns)
@@ -100,6 +102,15 @@ class Lane:
         self._parts.append(rows)
         self._seats += seats
         self._waiting = []
+
+    def _length_for(self, count: int) -> int:
+        """A length that is already in use if that wastes little, since a new one needs a graph."""
+        batching = self._engine.oracle.batching
+        tight = batching.padded(count)
+        roomy = max(tight, min(batching.cheap, batching.size)) if self._lengths else tight
+        length = min((n for n in self._lengths if count <= n <= roomy), default=roomy)
+        self._lengths.add(length)
+        return length
 
     def _steps_to_look(self) -> int:
         fewest, most = STEPS_PER_LOOK.get(self._engine.subject.device.type, (1, 1))

@@ -15,9 +15,11 @@ from feint.engine.rows import COUNTS, Rows
 from feint.engine.subject import Subject
 from feint.engine.tape import Tape
 from feint.engine.taps import LOGITS, POOLED, Tap, layer_tap, pooled_tap
-from feint.geometry.batch import peak
+from feint.geometry.batch import each, length, peak
 
 _DRAWS = 8
+# float16 has a narrow range. Gradients are scaled to peak near this, which leaves room both ways.
+_HALF_PEAK = 16
 
 
 class Output(NamedTuple):
@@ -32,7 +34,7 @@ class Slope(NamedTuple):
 
 
 Loss = Callable[[Output, Rows], Tensor]
-"""One value per row."""
+"""One value per row. Only the features, which by default are the logits, may steer it."""
 
 
 class Oracle:
@@ -48,13 +50,24 @@ class Oracle:
         self.fast: FastCopy | None = None
         self.noise = 0.0
         """How far the fast copy's margins may be from the model's own."""
+        steepest = float(diagnosis.sample.gradient.nan_to_num(0, 0, 0).abs().max())
+        self._pull = _HALF_PEAK / (steepest + 1e-20)
         self._pooled = pooled_tap(diagnosis.sample.tape, len(probe))
         self._named: dict[str, tuple[FastCopy | None, Tap]] = {}
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.fast.dtype if self.fast else torch.float32
+
+    @property
     def rounded(self) -> bool:
         """Whether it works in less than float32."""
-        return self.fast is not None and self.fast.dtype != torch.float32
+        return self.dtype != torch.float32
+
+    @property
+    def coarse(self) -> bool:
+        """Whether it works in less than the TF32 that GPUs use by default."""
+        return self.dtype == torch.bfloat16
 
     def output(self, points: Tensor, layer: str = LOGITS) -> Output:
         """One differentiable pass, neither batched nor counted."""
@@ -69,7 +82,11 @@ class Oracle:
         with torch.enable_grad():
             output = self.output(variable, layer)
             values = loss(output)
-            gradient = input_gradient(values.sum(), variable).contiguous().nan_to_num(0, 0, 0)
+            if self.dtype == torch.float16:
+                gradient = self._scaled_gradient(values.sum(), output.features, variable)
+            else:
+                gradient = input_gradient(values.sum(), variable)
+        gradient = gradient.contiguous().nan_to_num(0, 0, 0)
         return Slope(output.logits.detach(), values.detach(), gradient)
 
     def look(self, points: Tensor, layer: str = LOGITS) -> Output:
@@ -128,6 +145,14 @@ class Oracle:
         rows.blind_passes += self.draws * (peak(slope.gradient) == 0)
         return slope
 
+    def _scaled_gradient(self, loss: Tensor, features: Tensor, points: Tensor) -> Tensor:
+        """Each row's pull on the features is brought to one size on its way through the model."""
+        if not loss.requires_grad:
+            return torch.zeros_like(points)
+        pull = input_gradient(loss, features)
+        shrink = (length(pull) / self._pull).clamp_min(1e-30)
+        return input_gradient((features * (pull / shrink[:, None])).sum(), points) * each(shrink)
+
     def _view(self, layer: str) -> tuple[FastCopy | None, Tap | None]:
         if layer in (LOGITS, POOLED):
             return self.fast, self._pooled if layer == POOLED else None
@@ -136,7 +161,7 @@ class Oracle:
             if self.fast:  # a new plan, which does not fold the tapped layer away
                 with torch.no_grad(), Tape() as tape, tap():
                     self._forward(self._probe)
-                fast = FastCopy(tape, self.fast.dtype, self.batching.size)
+                fast = FastCopy(tape, self.fast.dtype)
             self._named = {layer: (fast, tap)}
         return self._named[layer]
 

@@ -8,7 +8,7 @@ import pickle
 import random
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -105,7 +105,7 @@ class Replay:
         fixed = {name: tensor.clone() for name, tensor in inputs.items()}
 
         def work() -> Named:
-            with constants.again():
+            with constants.again() if constants.needed else nullcontext():
                 return self._function(dict(fixed))
 
         try:
@@ -129,6 +129,10 @@ class _Constants(TorchFunctionMode):
         self._script: Iterator[tuple[Callable, Any]] | None = None
         self._constants: dict[int, Tensor] = {}
 
+    @property
+    def needed(self) -> bool:
+        return bool(self._answers)
+
     def again(self) -> "_Constants":
         self._script = iter(self._answers)
         return self
@@ -137,6 +141,8 @@ class _Constants(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func not in _UPLOADS and not (args and id(args[0]) in self._constants):
+            return func(*args, **kwargs)
         sources = list(tensors_in((args[func is Tensor.new_tensor :], kwargs)))
         on_host = all(source.is_cpu for source in sources)
         constant = bool(sources) and all(id(source) in self._constants for source in sources)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from feint.engine.memory import recycling_memory
+from feint.engine.precision import tf32
 from feint.errors import FeintError, one_line, unknown
 from feint.models.classifier import device_of
 
@@ -52,12 +53,23 @@ def choose_device(name: str | torch.device, model: nn.Module | None = None) -> t
 
 
 @contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
+@contextmanager
 def borrow(model: nn.Module, device: torch.device, seed: int) -> Iterator[Subject]:
     """Freeze the model, and shield the caller's random and autograd state from it."""
     if device_of(model) != device:
         model = copy.deepcopy(model).to(device)
     modes = [(module, module.training) for module in model.modules()]
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     buffers = [
         (module, name, buffer, buffer.clone())
         for module, _ in modes
@@ -66,10 +78,10 @@ def borrow(model: nn.Module, device: torch.device, seed: int) -> Iterator[Subjec
     gpus = [device] if device.type == "cuda" else []
     try:
         model.eval()
-        for parameter in trainable:
-            parameter.requires_grad_(False)
         with (
+            frozen(model),
             recycling_memory(),
+            tf32(device),
             torch.random.fork_rng(gpus),
             torch.inference_mode(False),
             torch.no_grad(),
@@ -84,8 +96,6 @@ def borrow(model: nn.Module, device: torch.device, seed: int) -> Iterator[Subjec
     finally:
         for module, training in modes:
             module.training = training
-        for parameter in trainable:
-            parameter.requires_grad_(True)
         for module, name, buffer, values in buffers:
             if getattr(module, name) is not buffer:
                 setattr(module, name, buffer)

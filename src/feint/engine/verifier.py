@@ -1,14 +1,13 @@
 """The only judge of success: the caller's own model, at its own precision."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from feint.engine.batching import Batching
+from feint.engine.batching import Batching, repeating_last
 from feint.engine.goal import MISCLASSIFY, Goal
+from feint.engine.precision import tf32
 from feint.engine.repairs import as_logits
 from feint.engine.subject import Subject
 
@@ -74,22 +73,9 @@ class Verifier:
     def _scores(self, images: Tensor) -> Tensor:
         count = len(images)
         if images.is_cuda:
-            images = images[self._batching.padding(count, images.device)]
-        with _without_tf32(images.is_cuda):
+            images = images[repeating_last(count, self._batching.padded(count), images.device)]
+        with tf32(images.device):
             (scores,) = self._batching.map(
                 len(images), lambda part: [self._subject(images[part], self.layout)]
             )
         return scores[:count]
-
-
-@contextmanager
-def _without_tf32(on_gpu: bool) -> Iterator[None]:
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv) if on_gpu else ()  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision

@@ -13,16 +13,14 @@ from torch import Tensor, nn
 from feint.attacks.bounded.guides import Guides
 from feint.data import ImageSet, Reading, open_data, resolve_labels
 from feint.engine import start_engine
+from feint.engine.precision import short_formats
 from feint.engine.subject import borrow, choose_device
 from feint.evaluation.session import Session
+from feint.geometry.batch import LEVELS
 from feint.geometry.threat import Threat
 from feint.models import fingerprint, load_model
 from feint.runs import Journal, RunFolder
 from feint.runs.options import RunOptions
-
-# Smaller changes drown in the rounding of the activations: at 0.2/255, a search in bfloat16 gained
-# 6% less margin on a ResNet-18 than one in float32.
-_FINEST_IN_BFLOAT16 = 0.9 / 255
 
 
 @dataclass(frozen=True)
@@ -61,10 +59,9 @@ def open_session(
 
     with ExitStack() as stack:
         subject = stack.enter_context(borrow(classifier, device, options.seed))
-        work = count * passes_per_image
-        too_fine = tightest is not None and tightest.per_value(values) < _FINEST_IN_BFLOAT16
-        precision = "float32" if too_fine else options.precision
-        engine = start_engine(subject, probe, precision, options.bpda, work)
+        finest = tightest.per_value(values) if tightest else 1 / LEVELS
+        formats = short_formats(device, finest) if options.precision == "auto" else []
+        engine = start_engine(subject, probe, formats, options.bpda, count * passes_per_image)
         names = options.class_names or card.class_names
         resolved = resolve_labels(data, engine.classes, names, options.label_offset or 0)
         session = Session(

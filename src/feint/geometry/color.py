@@ -5,6 +5,7 @@ case analysis, and leaves no singular point at black, grey or zero change.
 """
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -24,8 +25,7 @@ def to_lab(images: Tensor) -> Lab:
     """The L, a and b planes of sRGB (or grey) images of shape (N, C, H, W)."""
     curved = _power((images.clamp_min(0.04045) + 0.055) / 1.055, 2.4)
     linear = torch.where(images > 0.04045, curved, images / 12.92).expand(-1, 3, -1, -1)
-    matrix = images.new_tensor(_XYZ)
-    ratios = (matrix / matrix.sum(1, keepdim=True)) @ linear.flatten(2)
+    ratios = _to_white_ratios(images.dtype, images.device) @ linear.flatten(2)
     roots = _power(ratios.clamp_min(_KNEE), 1 / 3)
     compressed = torch.where(ratios > _KNEE, roots, ratios * (841 / 108) + 4 / 29)
     x, y, z = compressed.unflatten(2, images.shape[2:]).unbind(1)
@@ -85,6 +85,13 @@ def local_metric(images: Tensor) -> Tensor:
         columns.append(torch.stack([d_light / light_scale, *skewed], 1))
     factor = torch.stack(columns, 1)
     return (factor[:, :, None] * factor[:, None]).sum(3)
+
+
+@cache
+def _to_white_ratios(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # or the cached matrix could not take part in gradients
+        matrix = torch.tensor(_XYZ, dtype=dtype, device=device)
+        return matrix / matrix.sum(1, keepdim=True)
 
 
 def _weights(

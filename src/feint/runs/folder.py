@@ -7,10 +7,11 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy
+import torch
 from filelock import FileLock, Timeout
 
 from feint.errors import FeintError
@@ -102,7 +103,7 @@ def exclusive(lock: Path) -> Iterator[None]:
 
 
 def versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("torch", "numpy")}
+    libraries = {module.__name__: str(module.__version__) for module in (torch, numpy)}
     return {"feint": __version__, "python": platform.python_version(), **libraries}
 
 

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from feint.attacks.bounded.pgd import ascend
 from feint.engine import Output, Rows, start_engine
+from feint.engine.fast import autocast
 from feint.engine.oracle import Loss
-from feint.engine.subject import Subject
+from feint.engine.precision import bfloat16_is_faster
+from feint.engine.subject import Subject, frozen
 from feint.engine.taps import LOGITS
 from feint.geometry.threat import Threat
 
@@ -19,8 +21,10 @@ class Learner:
 
     def __init__(self, model: nn.Module, threat: Threat, probe: Tensor, precision: str) -> None:
         self.model, self.threat = model, threat
-        with torch.no_grad():
-            self.engine = start_engine(Subject(model.eval()), probe, precision)
+        # Gradients grow too much in the course of training for float16's range.
+        short = precision == "auto" and bfloat16_is_faster(probe.device)
+        with torch.no_grad(), frozen(model):
+            self.engine = start_engine(Subject(model.eval()), probe, [torch.bfloat16] * short)
         self._oracle = self.engine.oracle
         model.train()
 
@@ -28,7 +32,7 @@ class Learner:
         """A training-mode pass that the update will differentiate."""
         if self._oracle.fast is not None:
             images = images.contiguous(memory_format=torch.channels_last)
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self._oracle.rounded):
+        with autocast(images.device.type, self._oracle.dtype):
             return self.engine.subject(images)
 
     @contextmanager

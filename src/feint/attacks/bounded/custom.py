@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from feint.attacks.bounded.base import Arena, BallSearch, BoundedAttack
 from feint.engine import Attempt, Case, Engine, Plan, Rows
+from feint.engine.precision import tf32
 from feint.errors import FeintError
 
 
@@ -39,7 +40,7 @@ class _Call(BallSearch):
         function, model = self.attack.function, _Counting(engine)
         offered = {"eps": self.threat.eps, "norm": self.threat.norm, "threat": self.threat}
         wanted = inspect.signature(function).parameters.keys() & offered.keys()
-        with torch.enable_grad():
+        with torch.enable_grad(), tf32(rows.clean.device, convolutions=True):
             points = function(
                 model, rows.clean.clone(), rows.label.clone(), **{k: offered[k] for k in wanted}
             )

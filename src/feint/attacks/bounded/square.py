@@ -52,7 +52,7 @@ class SquareSearch(BallSearch):
             donor = _Window(sides[stage], draws[:, 2:4], rows.clean.shape[2:])
             proposal = self._move_mass(rows, window.mask, donor.mask, bump)
         # Single squares change the margin by less than bfloat16 can show.
-        margin = self.observe(rows, proposal, engine.precise().logits(rows, proposal))
+        margin = self.observe(rows, proposal, engine.fine().logits(rows, proposal))
         rows.update(margin < rows.level, point=proposal, level=margin)
 
     def _move_mass(self, rows: Rows, window: Tensor, donor: Tensor, bump: Tensor) -> Tensor:

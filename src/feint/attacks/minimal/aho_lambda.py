@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 from feint.attacks.losses import cosine_decay
-from feint.attacks.minimal.base import MinimalAttack, Shrinking, Task, Waves, distance_gradient
+from feint.attacks.minimal.base import MinimalAttack, Task, Waves
+from feint.attacks.minimal.shrinking import Shrinking, distance_gradient
 from feint.engine import Attempt, Case, Engine, Generators, Rows
 from feint.geometry.batch import each, quantize, unit
 from feint.geometry.texture import texture_mask

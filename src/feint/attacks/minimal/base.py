@@ -1,6 +1,6 @@
 """What minimum-distance attacks have in common."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -13,7 +13,6 @@ from feint.engine import (
     Attempt,
     Case,
     Engine,
-    Generators,
     Goal,
     Oracle,
     Outcome,
@@ -22,16 +21,10 @@ from feint.engine import (
     Rows,
     Search,
 )
-from feint.geometry import color
-from feint.geometry.batch import LEVELS, length, peak, to_bytes
+from feint.geometry.batch import LEVELS
 from feint.settings import Settings, within
 
 DISTANCES = ("ciede2000", "l2", "linf")
-# The closest candidate is kept at each of these depths past the boundary, in units of the fast
-# copy's noise. If the verifier rejects one, the next is there.
-_DEPTHS = (0.0, 0.7, 1.5, 3.0, 6.0, 12.0, 30.0)
-_LEAST_NOISE = 1e-4
-_CALIBRATION = 0.7
 
 
 @dataclass(frozen=True)
@@ -71,7 +64,8 @@ class MinimalAttack(Settings):
     def plan(self, case: Case, task: Task, engine: Engine) -> Plan:
         outcomes = yield from self.search(case, task)
         rejected = yield from _keep_closest(outcomes, task.goal)
-        if rejected and engine.oracle.rounded:
+        misled = rejected or any(outcome.bias > 0 for outcome in outcomes)
+        if misled and engine.oracle.rounded:
             outcomes = yield from self.search(case, replace(task, precise=True))
             yield from _keep_closest(outcomes, task.goal)
 
@@ -107,70 +101,3 @@ class Verification(Search):
         verdict = engine.verifier.judge(rows.best, rows.label, self.goal)
         rows.hit, rows.prediction = verdict.met, verdict.prediction
         rows.forward_passes += verdict.passes
-
-
-@dataclass(frozen=True)
-class Shrinking(Search):
-    """Keeps each row's closest 8-bit successes."""
-
-    task: Task
-    keeps: ClassVar[tuple[str, ...]] = ("candidates", "distances")
-
-    def start(self, rows: Rows, rngs: Generators) -> None:
-        levels = to_bytes(rows.clean)[:, None]
-        rows.candidates = levels.repeat(1, len(_DEPTHS), 1, 1, 1)
-        rows.distances, rows.bias = rows.full(torch.inf, len(_DEPTHS)), rows.full(0.0)
-        if self.task.distance == "ciede2000":
-            rows.lab = torch.stack(color.to_lab(rows.clean), 1)
-
-    def observe(
-        self,
-        rows: Rows,
-        engine: Engine,
-        images: Tensor,
-        logits: Tensor,
-        distance: Tensor | None = None,
-    ) -> Tensor:
-        """Take note of 8-bit images, and return their margins: negative where they succeed."""
-        noise = self.task.oracle(engine).noise
-        margin = self.task.goal.margin(logits, rows.label)
-        if self.task.oracle(engine).rounded:
-            self._calibrate(rows, engine, images, margin)
-        margin = margin + rows.bias
-        if images.is_cpu and not (margin < 0).any():
-            return margin
-        distance = self.measure(rows, images) if distance is None else distance
-        depths = margin.new_tensor(_DEPTHS) * max(noise, _LEAST_NOISE)
-        closer = (margin[:, None] < -depths) & (distance[:, None] < rows.distances)
-        rows.distances = torch.where(closer, distance[:, None], rows.distances)
-        if images.is_cpu:
-            row, depth = closer.nonzero(as_tuple=True)
-            rows.candidates[row, depth] = to_bytes(images)[row]
-        else:  # indexing by a mask would stall the device
-            where = closer[..., None, None, None]
-            rows.candidates = torch.where(where, to_bytes(images)[:, None], rows.candidates)
-        return margin
-
-    def measure(self, rows: Rows, images: Tensor) -> Tensor:
-        if self.task.distance == "ciede2000":
-            return color.c2(rows.lab.unbind(1), images)
-        return (length if self.task.distance == "l2" else peak)(images - rows.clean)
-
-    def _calibrate(self, rows: Rows, engine: Engine, images: Tensor, margin: Tensor) -> None:
-        """Rounded weights shift the boundary. Once the search is near it, ask by how much."""
-        due = rows.step == (rows.steps * _CALIBRATION).long()
-        if not images.is_cpu or not len(at := due.nonzero()[:, 0]):
-            return
-        verdict = engine.verifier.judge(images[at], rows.label[at], self.task.goal)
-        rows.forward_passes[at] += verdict.passes
-        limit = _DEPTHS[-2] * engine.oracle.noise
-        rows.bias[at] = (verdict.margin - margin[at]).nan_to_num(0, 0, 0).clamp(-limit, limit)
-
-
-def distance_gradient(
-    distance: Callable[[Tensor], Tensor], images: Tensor
-) -> tuple[Tensor, Tensor]:
-    variable = images.detach().requires_grad_()
-    with torch.enable_grad():
-        values = distance(variable)
-        return values.detach(), torch.autograd.grad(values.sum(), variable)[0]

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from feint.attacks.minimal.base import MinimalAttack, Shrinking, Task, Waves, distance_gradient
+from feint.attacks.minimal.base import MinimalAttack, Task, Waves
+from feint.attacks.minimal.shrinking import Shrinking, distance_gradient
 from feint.engine import Attempt, Case, Engine, Generators, Outcome, Rows
 from feint.geometry.batch import dot, each, quantize
 from feint.settings import within
@@ -31,7 +32,7 @@ class CWL2(MinimalAttack):
         outcomes: list[Outcome] = []
         for _ in range(self.rounds):
             outcomes += yield [Attempt(_Penalty(task, self.step_size), self.steps, weight=weight)]
-            if outcomes[-1].distances[0] < math.inf:
+            if outcomes[-1].distances.min() < math.inf:
                 high = weight
             else:
                 low = weight

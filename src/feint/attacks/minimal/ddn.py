@@ -1,12 +1,13 @@
 """Decoupled direction and norm (Rony et al. 2019)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from feint.attacks.losses import cosine_decay
-from feint.attacks.minimal.base import MinimalAttack, Shrinking, Task, Waves
+from feint.attacks.minimal.base import MinimalAttack, Task, Waves
+from feint.attacks.minimal.shrinking import Shrinking
 from feint.engine import Attempt, Case, Engine, Generators, Rows
 from feint.geometry.batch import each, length, peak, quantize, unit
 from feint.settings import within
@@ -23,9 +24,7 @@ class DDN(MinimalAttack):
     radius: float = within(1.0, 0)
 
     def search(self, case: Case, task: Task) -> Waves:
-        # It hugs the boundary too closely for bfloat16, which cost 30% of L2 on Inception-v3.
-        search = _OnSphere(replace(task, precise=True), self.gamma)
-        return (yield [Attempt(search, self.steps, radius=self.radius)])
+        return (yield [Attempt(_OnSphere(task, self.gamma), self.steps, radius=self.radius)])
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from feint.attacks.minimal.base import MinimalAttack, Shrinking, Task, Waves
+from feint.attacks.minimal.base import MinimalAttack, Task, Waves
+from feint.attacks.minimal.shrinking import Shrinking
 from feint.engine import Attempt, Case, Engine, Generators, Outcome, Rows
 from feint.geometry.batch import LEVELS, each, quantize
 from feint.settings import within
-
-_CLEAR = 3  # the depth past the boundary at which a success is unlikely to be rounding
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class IFGSM(MinimalAttack):
         outcomes: list[Outcome] = []
         for levels in range(1, self.rounds + 1) if self.rounds else [LEVELS]:
             outcomes += yield [Attempt(_SignSteps(task), self.steps + 1, radius=levels / LEVELS)]
-            if outcomes[-1].distances[_CLEAR] < math.inf:
+            if outcomes[-1].distances.min() < math.inf:
                 break
         return outcomes
 
@@ -41,6 +40,6 @@ class _SignSteps(Shrinking):
     def step(self, rows: Rows, engine: Engine) -> None:
         slope = self.task.oracle(engine).gradient(rows, rows.point, self.task.cross_entropy)
         self.observe(rows, engine, rows.point, slope.logits)
-        rows.done = rows.distances[:, _CLEAR].isfinite()
+        rows.done = rows.distances[:, 0].isfinite()
         change = rows.point - rows.clean + slope.gradient.sign() / LEVELS
         rows.point = quantize(rows.clean + change.clamp(-each(rows.radius), each(rows.radius)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from feint.attacks.losses import log_odds_against
-from feint.attacks.minimal.base import Shrinking
+from feint.attacks.minimal.shrinking import Shrinking
 from feint.engine import Engine, Generators, Output, Rows
 from feint.geometry.batch import LEVELS
 

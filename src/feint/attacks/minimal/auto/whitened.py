@@ -12,7 +12,7 @@ from torch import Tensor
 
 from feint.attacks.losses import cosine_decay
 from feint.attacks.minimal.auto.steering import Steering
-from feint.attacks.minimal.base import distance_gradient
+from feint.attacks.minimal.shrinking import distance_gradient
 from feint.engine import Engine, Generators, Rows
 from feint.geometry import color, lattice
 from feint.geometry.batch import LEVELS, dot, each
