@@ -11,7 +11,7 @@ from feint.geometry.batch import LEVELS
 
 # The first temperature, in standard deviations of the logits. Early on, a targeted search does best
 # to raise its class against all others, and an untargeted one to court the few nearest.
-_TARGETED_HEAT, _UNTARGETED_HEAT = 3.0, 0.3
+_TARGETED_HEAT, _UNTARGETED_HEAT = 1.3, 0.3
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Steering(Shrinking):
 
     def _soft_margin(self, output: Output, rows: Rows) -> Tensor:
         targeted, logits = self.task.goal.targeted, output.logits
-        cooling = (1 - rows.step / rows.steps).clamp_min(0.05)
+        cooling = (1 - rows.step / rows.steps).clamp_min(0.03)
         spread = logits.detach().std(1).clamp_min(1e-20)
         heat = (_TARGETED_HEAT if targeted else _UNTARGETED_HEAT) * cooling * spread
         return log_odds_against(logits / heat[:, None], rows.label) * (-heat if targeted else heat)

@@ -8,6 +8,7 @@ length by Newton steps on the margin, and rounds to the colours that are nearest
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from feint.attacks.losses import cosine_decay
@@ -27,11 +28,14 @@ _FAR = 0.8
 _COVER = 0.5
 _EVENNESS = 4
 _CUSHION = 8
-_TURN = 1.0, 0.02
+_TURN = 2.1, 0.025
+_MOMENTUM = 0.3
+# Where gradients are strong the model also bends most, so those regions turn more slowly.
+_DAMPING, _REGION, _MEMORY = 0.42, 5, 10
 # A gradient at less than this cosine to the direction means that the turns are too sharp.
-_ALIGNED = 0.15
-_GROWTH = 0.03, 0.15
-_RESIZE = 0.2, 0.01
+_ALIGNED = 0.24
+_GROWTH = 0.1, 0.4
+_RESIZE = 0.15, 0.006
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,8 @@ class EuclideanSearch(Steering):
     def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         rows.direction, rows.radius = torch.zeros_like(rows.change), rows.full(0.0)
-        rows.agility = rows.full(0.5)
+        rows.velocity, rows.activity = rows.direction, torch.zeros_like(rows.change[:, :1])
+        rows.agility, rows.far = rows.full(0.5), rows.full(False)
 
     def step(self, rows: Rows, engine: Engine) -> None:
         distance, correction = self.assess(rows)
@@ -49,14 +54,18 @@ class EuclideanSearch(Steering):
         # Aiming past the boundary at first leaves candidates that rounding cannot undo.
         cushion = _CUSHION * self.task.oracle(engine).noise * (1 - rows.step / rows.steps) ** 2
         steepest = self.whiten(rows, gradient)
-        slope = dot(gradient, steepest).sqrt().clamp_min(1e-30)
+        strength = (gradient * steepest).sum(1, keepdim=True).clamp_min_(0)
+        slope = strength.flatten(1).sum(1).sqrt().clamp_min(1e-30)
         pull = steepest.div_(each(slope)).add_(correction)
+        rows.velocity = pull.lerp_(rows.velocity, _MOMENTUM)
 
         alignment = dot(rows.direction, gradient) / slope
         adapted = rows.agility * torch.exp(0.5 * (alignment - _ALIGNED))
         rows.update(rows.step > 0, agility=adapted.clamp(0.1, 1))
-        turn = rows.agility * cosine_decay(*_TURN, rows.step, rows.steps)
-        direction = rows.direction.addcmul(pull, each(turn))
+        turn = rows.agility * (_TURN[0] + (_TURN[1] - _TURN[0]) * rows.step / rows.steps)
+        # Only what pulls sideways is damped, which leaves the optimum where it was.
+        sideways = rows.velocity.addcmul(rows.direction, each(alignment.clamp_min(0)), value=-1)
+        direction = rows.direction.addcmul(sideways, _damping(rows, strength).mul_(each(turn)))
         rows.direction = direction.div_(each(self.length(rows, direction).clamp_min(1e-12)))
 
         rows.radius = _resized(rows, (margin + cushion) / slope / 2)
@@ -93,7 +102,7 @@ class PerceptualSearch(EuclideanSearch):
 
     def assess(self, rows: Rows) -> tuple[Tensor, Tensor | float]:
         rough = self.length(rows, rows.change)
-        far = rough > _FAR * rows.cover[0].numel() ** 0.5
+        rows.far = far = rough > _FAR * rows.cover[0].numel() ** 0.5
         if far.is_cpu and not far.any():
             return rough, 0.0
 
@@ -127,11 +136,19 @@ class PerceptualSearch(EuclideanSearch):
         return lattice.nearest(clipped, rows.metric, rows.costs)
 
 
+def _damping(rows: Rows, strength: Tensor) -> Tensor:
+    relative = strength / strength.mean((1, 2, 3), keepdim=True).clamp_min(1e-37)
+    regional = F.avg_pool2d(F.pad(relative, (_REGION // 2,) * 4), _REGION, 1)
+    rows.activity = rows.activity.lerp(regional, each(1 / (rows.step + 1).clamp_max(_MEMORY)))
+    # Far from the image, the metric's own bends matter more than the model's.
+    return (rows.activity + 0.1).log_().mul_(each(-_DAMPING * ~rows.far)).exp_()
+
+
 def _resized(rows: Rows, newton: Tensor) -> Tensor:
     radius, limit = rows.radius, rows.radius * cosine_decay(*_RESIZE, rows.step, rows.steps)
     tracking = (newton + 0.2 * limit * newton.sign()).clamp(-limit, limit)
     # Far from the boundary the slope says little, and a leap lands where gradients are noise.
-    hurry = (100 / rows.steps).clamp(1, 6)
+    hurry = (100 / rows.steps).clamp(1, 2.5)
     growing = newton.clamp(_GROWTH[0] * hurry * radius, _GROWTH[1] * hurry * radius)
     # A change that rounds away entirely tells nothing at all.
     growing = torch.where(rows.change.flatten(1).any(1), growing, newton.maximum(radius))
