@@ -2,12 +2,14 @@
 
 import sys
 
-from benchmarks import bounded, harness, minimal, peers, scale, training, verdict
+from benchmarks import bounded, breadth, command, harness, minimal, peers, training, verdict
 
 BENCHMARKS = {
     "pgd": bounded.pgd,
     "fb-pgd": bounded.fb_pgd,
-    "small-calls": bounded.small_calls,
+    "attacks": breadth.attacks,
+    "models": breadth.models,
+    "shares": breadth.shares,
     "auto": verdict.auto,
     "autoattack": verdict.autoattack,
     "disguises": verdict.disguises,
@@ -17,8 +19,11 @@ BENCHMARKS = {
     "norms-cifar": minimal.norms_cifar,
     "training": training.small,
     "training-large": training.large,
-    "scale": scale.images,
-    "workers": scale.workers,
+    "training-accuracy": training.accuracy,
+    "formats": command.formats,
+    "photos": command.photos,
+    "scale": command.many_images,
+    "workers": command.workers,
 }
 
 if __name__ == "__main__":

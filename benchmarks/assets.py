@@ -13,7 +13,6 @@ import torch
 from PIL import Image
 from torchvision.transforms import Normalize
 
-from benchmarks.disguises import Wrapped
 from benchmarks.harness import device
 from feint.models import architectures
 
@@ -35,21 +34,15 @@ def hub_model(name):
     return torch.nn.Sequential(normalize, network).eval().requires_grad_(False).to(device())
 
 
-def vit():
-    from transformers import AutoModelForImageClassification
-
-    network = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    model = Wrapped(network, before=lambda x: 2 * x - 1, after=lambda output: output.logits)
-    return model.eval().requires_grad_(False).to(device())
-
-
-def untrained_wrn():
-    """With images that no attack can break, so that every step is taken."""
+def unbreakable(name):
+    """An untrained network that keeps to class 0, so that an attack takes every step."""
     torch.manual_seed(0)
-    model = architectures.build("wrn-28-10", 10).eval().requires_grad_(False).to(device())
-    model.fc.bias[0] = 20
-    images, labels = cifar10(0, 8)
-    return model, images, labels * 0
+    network = architectures.build(name, 10) if name.startswith("wrn") else timm.create_model(name)
+    head = [module for module in network.modules() if isinstance(module, torch.nn.Linear)][-1]
+    network.eval().requires_grad_(False)
+    head.weight *= 0.1
+    head.bias[0] = 10
+    return network.to(device())
 
 
 def as_classes(labels):
@@ -60,8 +53,9 @@ def as_floats(pictures):
     return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2).contiguous().to(device()) / 255
 
 
-def cifar10(start, stop, file="test-00000-of-00001.parquet"):
-    rows = pq.read_table(root() / "data/cifar10" / file)[start:stop].to_pylist()
+def cifar10(start, stop, split="test"):
+    files = sorted(root().glob(f"data/cifar10/{split}-*.parquet"))
+    rows = pq.read_table(files)[start:stop].to_pylist()
     pictures = [Image.open(io.BytesIO(row["img"]["bytes"])).convert("RGB") for row in rows]
     return as_floats(pictures), as_classes(row["label"] for row in rows)
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import feint
 from benchmarks import assets
-from benchmarks.harness import best_batch, count_correct, device, in_batches, measure, show
+from benchmarks.harness import best_batch, count_correct, device, in_batches, measure, show, sized
 
 EPS, STEP = 8 / 255, 2 / 255
 
@@ -31,16 +31,18 @@ def pgd_of(library, model, steps):
 def _pgd(library, name, count):
     model, (images, labels) = assets.resnet20(name), assets.cifar10(0, count)
     trial = pgd_of(library, model, 3)
+    sizes = sized((25, 50, 125), (250, 1000))
     if library == "Feint":
         size = count
-        trial(images[:125], labels[:125])
+        trial(images[: sizes[-1]], labels[: sizes[-1]])
     else:
-        size = best_batch(lambda n: trial(images[:n], labels[:n]), (25, 50, 125))
+        size = best_batch(lambda n: trial(images[:n], labels[:n]), sizes)
     attack = pgd_of(library, model, 20)
     return lambda: in_batches(attack, size, images, labels).cpu().numpy()
 
 
-def pgd(count=500):
+def pgd():
+    count = sized(500, 1000)
     for name in ("cifar10_pgd_trained", "cifar10_standard"):
         libraries = ("Feint", "torchattacks", "Foolbox", "adv-lib")
         runs = {library: measure(_pgd, library, name, count) for library in libraries}
@@ -104,38 +106,3 @@ def _compare(title, runs, name, count):
         for library, run in runs.items()
     ]
     show(title, ["Library", "Robust", "Seconds", "Time against Feint's", "Peak GB"], rows)
-
-
-SMALL_CALLS = {
-    "ResNet-20, 1 robust image": lambda: (
-        assets.resnet20("cifar10_pgd_trained"),
-        *assets.cifar10(1, 2),
-    ),
-    "ResNet-20, 32 images": lambda: (
-        assets.resnet20("cifar10_pgd_trained"),
-        *assets.cifar10(600, 632),
-    ),
-    "WRN-28-10 (untrained), 8 images": assets.untrained_wrn,
-    "ResNet-50, 1 image": lambda: (
-        assets.hub_model("resnet50.a1_in1k"),
-        *assets.nips17(70, 71, 224)[:2],
-    ),
-    "ViT-B/16, 1 image": lambda: (assets.vit(), *assets.nips17(70, 71, 224)[:2]),
-}
-
-
-def _small_call(library, case):
-    model, images, labels = SMALL_CALLS[case]()
-    pgd_of(library, model, 8)(images[:1], labels[:1])
-    return lambda: len(pgd_of(library, model, 20)(images, labels))
-
-
-def small_calls():
-    """One call of PGD-20, probing and packing included."""
-    rows = []
-    for case in SMALL_CALLS:
-        ours, theirs = (
-            measure(_small_call, library, case).seconds for library in ("Feint", "torchattacks")
-        )
-        rows.append([case, f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.1f}x"])
-    show("One call of PGD-20", ["Case", "Feint (s)", "torchattacks (s)", "Ratio"], rows)

@@ -8,15 +8,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-
-class Wrapped(nn.Module):
-    def __init__(self, model, before=None, after=None):
-        super().__init__()
-        self.model = model
-        self.before, self.after = before or (lambda x: x), after or (lambda z: z)
-
-    def forward(self, images):
-        return self.after(self.model(self.before(images)))
+from tests.toys import Wrapped
 
 
 class RippledHead(nn.Module):

@@ -5,12 +5,16 @@ import platform
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from benchmarks import peers
+from feint.engine import diagnosis, oracle
+from feint.engine.subject import Subject
 from feint.report import Table
 
 
@@ -25,7 +29,13 @@ def device():
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def sized(on_cpu, on_gpu):
+    return on_gpu if device() == "cuda" else on_cpu
+
+
 def stopwatch(work):
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     start = time.perf_counter()
     value = work()
     if torch.cuda.is_available():
@@ -39,7 +49,9 @@ def measure(prepare, *arguments):
     A fresh process keeps one library's caches and allocator settings from helping another, and
     gives each its own peak memory.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["feint.api", "timm", "pyarrow.parquet", "skimage.color"])
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_measure, prepare, arguments).result()
 
 
@@ -48,6 +60,36 @@ def _measure(prepare, arguments):
     value, seconds = stopwatch(prepare(*arguments))
     kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return Timed(value, seconds, kilobytes / (2**30 if platform.system() == "Darwin" else 2**20))
+
+
+def best_of(work, seconds=2.0):
+    """The least time of as many runs as fit in these seconds, with the last run's value."""
+    times = []
+    while sum(times) < seconds:
+        value, taken = stopwatch(work)
+        times.append(taken)
+    return value, min(times)
+
+
+def time_in_model(work):
+    """The share of ``work`` that a CPU spends in the model's forward and backward passes."""
+    spent = [0.0]
+
+    def timed(function):
+        def call(*arguments, **options):
+            value, seconds = stopwatch(lambda: function(*arguments, **options))
+            spent[0] += seconds
+            return value
+
+        return call
+
+    passes = [(Subject, "__call__"), (torch.Tensor, "backward")]
+    passes += [(oracle, "input_gradient"), (diagnosis, "input_gradient")]
+    with ExitStack() as patches:
+        for owner, name in passes:
+            patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        seconds = stopwatch(work)[1]
+    return spent[0] / seconds
 
 
 def best_batch(trial, sizes):
@@ -68,7 +110,7 @@ def count_correct(model, images, labels):
 
 
 def show(title, header, rows):
-    cells = [[str(cell) for cell in row] for row in rows]
+    header, cells = list(map(str, header)), [[str(cell) for cell in row] for row in rows]
     print(f"\n### {title}\n\n{Table('', title, header, cells).markdown()}", flush=True)
 
 

@@ -6,7 +6,7 @@ from skimage.color import deltaE_ciede2000, rgb2lab
 
 import feint
 from benchmarks import assets
-from benchmarks.harness import device, in_batches, measure, show
+from benchmarks.harness import device, in_batches, measure, show, sized
 
 FIRST_UNTUNED = 50
 
@@ -15,10 +15,12 @@ def subject(name, count):
     """The model, images that it has right, their labels and their targets."""
     if name == "Inception-v3":
         model = assets.hub_model("inception_v3.tv_in1k")
-        return model, *assets.nips17(FIRST_UNTUNED, FIRST_UNTUNED + count)
-    model, (images, labels) = assets.resnet20(name), assets.cifar10(4000, 4200 + count)
+        images, labels, targets = assets.nips17(FIRST_UNTUNED, FIRST_UNTUNED + count * 5 // 4 + 1)
+    else:
+        model, (images, labels) = assets.resnet20(name), assets.cifar10(4000, 4000 + 2 * count)
+        targets = (labels + 1) % 10
     right = model(images).argmax(1) == labels
-    return model, images[right][:count], labels[right][:count], (labels[right][:count] + 1) % 10
+    return model, *(column[right][:count] for column in (images, labels, targets))
 
 
 def adv_lib(name, model, targeted, steps):
@@ -46,12 +48,19 @@ def adv_lib(name, model, targeted, steps):
 def _attack(contender, name, count, targeted, steps):
     model, images, labels, targets = subject(name, count)
     library, attack, *distance = contender
-    if library == "Feint":
-        options = {"attack": attack, "distance": (*distance, None)[0], "steps": steps}
-        options["targets"] = targets if targeted else None
-        return lambda: feint.minimize(model, images, labels, **options).adversarial.cpu().numpy()
-    theirs, size = adv_lib(attack, model, targeted, steps), 2 if name == "Inception-v3" else 64
-    return lambda: in_batches(theirs, size, images, targets if targeted else labels).cpu().numpy()
+
+    def work(steps=steps):
+        if library == "Feint":
+            options = {"attack": attack, "distance": (*distance, None)[0], "steps": steps}
+            options["targets"] = targets if targeted else None
+            return feint.minimize(model, images, labels, **options).adversarial.cpu().numpy()
+        theirs = adv_lib(attack, model, targeted, steps)
+        size = sized(2 if name == "Inception-v3" else 64, count)
+        return in_batches(theirs, size, images, targets if targeted else labels).cpu().numpy()
+
+    if device() == "cuda":
+        work(12)  # loads the kernels
+    return work
 
 
 def as_8_bit(images, adversarial, fools):
@@ -100,15 +109,16 @@ def compare(contenders, name, count, targeted, steps=100):
     show(title, ["Attack", "Success", "C2", "L2", "L∞ (levels)", "Seconds", "Peak GB"], rows)
 
 
-def perceptual(count=4):
+def perceptual():
+    count = sized(4, 32)
     peer, auto = ("adv-lib", "PerC-AL"), ("Feint", "auto")
-    compare(
-        [peer, auto, ("Feint", "aho-lambda"), ("Feint", "perc-al")], "Inception-v3", count, True
-    )
-    compare([peer, auto, ("Feint", "aho-lambda")], "Inception-v3", count // 2, False)
+    for targeted in (True, False):
+        contenders = [peer, auto, ("Feint", "aho-lambda"), ("Feint", "perc-al")]
+        compare(contenders, "Inception-v3", count, targeted)
 
 
-def perceptual_1000(count=2):
+def perceptual_1000():
+    count = sized(2, 8)
     compare([("adv-lib", "PerC-AL")], "Inception-v3", count, True, 1000)
     compare([("Feint", "auto")], "Inception-v3", count, True)
 
@@ -117,10 +127,10 @@ _NORMS = [("adv-lib", name) for name in ("DDN", "FMN L2", "ALMA", "FMN L∞")]
 _NORMS += [("Feint", "ddn"), ("Feint", "auto", "l2"), ("Feint", "auto", "linf")]
 
 
-def norms(count=2):
-    compare(_NORMS, "Inception-v3", count, True)
+def norms():
+    compare(_NORMS, "Inception-v3", sized(2, 32), True)
 
 
-def norms_cifar(count=64):
+def norms_cifar():
     carlini_wagner = [("adv-lib", "C&W"), ("Feint", "cw-l2:rounds=4,weight=0.1")]
-    compare(_NORMS + carlini_wagner, "cifar10_pgd_trained", count, False)
+    compare(_NORMS + carlini_wagner, "cifar10_pgd_trained", sized(64, 500), False)

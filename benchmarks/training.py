@@ -1,19 +1,19 @@
 """Training speed beside ART's trainers, and beside a plain float32 loop where ART has none."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
 
 import feint
 from benchmarks import assets
-from benchmarks.harness import count_correct, device, measure, show, stopwatch
+from benchmarks.harness import device, measure, show, sized, stopwatch
 from feint.models import Card, Classifier, architectures, checkpoints
-from feint.training.batches import augment
 from feint.training.defenses import DEFENSES, bat, feature_scattering, gce
 
 EPS = 8 / 255
-TRAIN = "train-00000-of-00003.parquet"
+PEERS = dict.fromkeys(DEFENSES, "plain float32") | {"madry": "ART", "trades": "ART"}
 
 
 def step_up(loss, start, clean, size):
@@ -76,81 +76,93 @@ def art_fit(defense, model, optimizer, images, labels, size):
         )
 
 
-def _train(library, defense, arch, count, size):
-    """One epoch at a constant rate. Feint times its own epoch, which leaves out saving."""
-    images, labels = assets.cifar10(0, count + 1, TRAIN)
-    torch.manual_seed(0)
-    model = Classifier(architectures.build(arch, 10), Card(arch), checkpoints.SYMMETRIC).to(
-        device()
-    )
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=2e-4)
+def _trainer(library, defense, arch, images, labels, size, epochs, drop):
+    """Returns the model and each epoch's seconds. Nobody augments, because ART does not."""
+    if library == "Feint":
+        recipe = {"epochs": epochs, "drops": str(drop), "batch_size": size, "holdout": 1}
+        with tempfile.TemporaryDirectory() as folder:
+            run = feint.train(
+                defense, arch, images, labels, **recipe, crop=False, flip=False, out=folder
+            )
+            model = feint.load_model(f"{folder}/last.safetensors").to(device())
+            return model, run.records["seconds"].to_pylist()
+
     if library == "ART":
         import art.defences.trainer  # noqa: F401
+    torch.manual_seed(0)
+    model = Classifier(architectures.build(arch, 10), Card(arch), checkpoints.SYMMETRIC)
+    optimizer = torch.optim.SGD(model.to(device()).parameters(), 0.1, 0.9, weight_decay=2e-4)
+    images, labels, seconds = images[1:], labels[1:], []
 
-    def work():
-        if library == "Feint":
-            recipe = {"epochs": 1, "drops": "", "batch_size": size, "holdout": 1}
-            with tempfile.TemporaryDirectory() as folder:
-                run = feint.train(defense, arch, images, labels, **recipe, out=folder)
-                return run.summary["seconds"], feint.load_model(folder).to(device())
+    def epoch():
         if library == "ART":
-            art_fit(defense, model, optimizer, images[:count], labels[:count], size)
-        for batch in torch.randperm(count).split(size) if library == "plain float32" else ():
-            plain_loss(defense, model, augment(images[batch], True, True), labels[batch]).backward()
+            return art_fit(defense, model, optimizer, images, labels, size)
+        for batch in torch.randperm(len(images), device=device()).split(size):
+            plain_loss(defense, model, images[batch], labels[batch]).backward()
             optimizer.step()
             optimizer.zero_grad()
-        return None, model
+        return None
 
-    return work
-
-
-def _timed_and_scored(scored, *arguments):
-    (own_seconds, model), seconds = stopwatch(_train(*arguments))
-    accuracy = count_correct(model.eval(), *assets.cifar10(0, scored)) / scored if scored else None
-    return lambda: (own_seconds or seconds, accuracy)
+    for number in range(epochs):
+        optimizer.param_groups[0]["lr"] = 0.1 if number < drop else 0.01
+        seconds.append(stopwatch(epoch)[1])
+    return model, seconds
 
 
-def compare(arch, steps_of, size, scored):
+def _speed(library, defense, arch, steps, size, epochs):
+    data = assets.cifar10(0, steps * size + 1, "train")
+    seconds = _trainer(library, defense, arch, *data, size, epochs, epochs)[1]
+    return lambda: steps * size / seconds[-1]
+
+
+def speed(arch, steps_of, size=None, epochs=2):
+    """The last epoch counts, so an earlier one takes the cost of first use."""
     rows = []
     for defense, steps in steps_of.items():
         batch = size or DEFENSES[defense].batch_size
-        peer, count = "ART" if defense in ("madry", "trades") else "plain float32", steps * batch
-        ours, theirs = (
-            measure(_timed_and_scored, scored, who, defense, arch, count, batch)
-            for who in ("Feint", peer)
-        )
-        rates = [count / run.value[0] for run in (ours, theirs)]
-        accuracies = (f"{run.value[1]:.1%}" if scored else "–" for run in (ours, theirs))
-        speed = *(f"{rate:.1f}" for rate in rates), f"{rates[0] / rates[1]:.1f}x"
+        # ART's first use is lost in its epoch, unless that is on a GPU.
+        theirs = sized(1, epochs) if PEERS[defense] == "ART" else epochs
+        ours = measure(_speed, "Feint", defense, arch, steps, batch, epochs)
+        peer = measure(_speed, PEERS[defense], defense, arch, steps, batch, theirs)
+        rates = f"{ours.value:.1f}", f"{peer.value:.1f}", f"{ours.value / peer.value:.1f}x"
         rows.append(
-            [defense, peer, f"{steps} x {batch}", *speed, *accuracies, f"{ours.gigabytes:.1f}"]
+            [defense, PEERS[defense], f"{steps} x {batch}", *rates, f"{ours.gigabytes:.1f}"]
         )
-    header = [
-        "Defence",
-        "Peer",
-        "Steps",
-        "Images/s",
-        "Theirs",
-        "Ratio",
-        "Clean",
-        "Theirs",
-        "Peak GB",
-    ]
+    header = ["Defence", "Peer", "Steps", "Images/s", "Theirs", "Ratio", "Peak GB"]
     show(f"Training {arch}", header, rows)
 
 
+def _steps(cheap, one_step, ten_steps):
+    steps = dict.fromkeys(("standard", "gce"), cheap) | dict.fromkeys(("bat", "fs"), one_step)
+    return steps | dict.fromkeys(("madry", "trades", "fb-pgd-d"), ten_steps)
+
+
 def small():
-    steps = {
-        "standard": 40,
-        "gce": 40,
-        "bat": 30,
-        "fs": 60,
-        "madry": 12,
-        "trades": 12,
-        "fb-pgd-d": 12,
-    }
-    compare("wrn-10-2", steps, None, 1000)
+    speed("wrn-10-2", sized(_steps(16, 12, 4), _steps(150, 100, 20)))
 
 
 def large():
-    compare("wrn-28-10", {"standard": 2, "fs": 2, "madry": 1}, 32, 0)
+    speed("wrn-28-10", sized(_steps(2, 2, 1), _steps(80, 40, 10)), sized(24, None))
+
+
+def _accuracy(library, defense, arch, count, epochs):
+    data, size = assets.cifar10(0, count + 1, "train"), DEFENSES[defense].batch_size
+    model = _trainer(library, defense, arch, *data, size, epochs, epochs - 1)[0]
+    result = feint.evaluate(model, *assets.cifar10(0, 2000), attacks="cw")
+    return lambda: f"{result.clean_accuracy:.1%} / {result.robust_accuracy:.1%}"
+
+
+def accuracy(arch="wrn-10-2", count=7680, epochs=5):
+    """Nothing here is timed, so on a GPU several train at once."""
+    with ThreadPoolExecutor(sized(1, 4)) as several:
+        runs = {
+            (defense, who): several.submit(measure, _accuracy, who, defense, arch, count, epochs)
+            for defense in sorted(PEERS, key=PEERS.get)
+            for who in (PEERS[defense], "Feint")
+        }
+    rows = [
+        [defense, peer, *(runs[defense, who].result().value for who in ("Feint", peer))]
+        for defense, peer in PEERS.items()
+    ]
+    title = f"{arch} after {epochs} epochs of {count} images: clean / under CW-20"
+    show(title, ["Defence", "Peer", "Feint", "The peer's"], rows)

@@ -4,12 +4,10 @@ import json
 import os
 from pathlib import Path
 
-import torch
-
 import feint
 from benchmarks import assets
 from benchmarks.disguises import DISGUISES
-from benchmarks.harness import device, measure, show, stopwatch
+from benchmarks.harness import device, machine, measure, show, sized, stopwatch
 
 STORE = Path(__file__).parent / "verdicts"
 ROBUST = "cifar10_pgd_trained"
@@ -34,7 +32,7 @@ def case(name):
     if name in CASES:
         return CASES[name]()
     model = feint.load_model(name).to(device()).requires_grad_(False)
-    return model, *assets.cifar10(2000, 2150), 8 / 255, "linf"
+    return model, *assets.cifar10(2000, sized(2150, 2500)), 8 / 255, "linf"
 
 
 def _pyautoattack(name):
@@ -50,7 +48,7 @@ def _pyautoattack(name):
 
     def work():
         attack = AutoAttack(model, norm=norm.capitalize(), eps=eps, seed=0, device=device())
-        size = 64 if images.shape[-1] <= 32 else 8
+        size = sized(64 if images.shape[-1] <= 32 else 8, len(images))
         with model.register_forward_hook(count):
             adversarial, _ = attack.run_standard_evaluation(images, labels, batch_size=size)
         robust = (model(adversarial).argmax(1) == labels) & (model(images).argmax(1) == labels)
@@ -64,13 +62,16 @@ def their_verdict(name):
     path = STORE / f"{name}.json" if name in CASES else Path(f"{name}.autoattack.json")
     if not path.exists():
         run = measure(_pyautoattack, name)
-        timing = {"seconds": round(run.seconds, 1), "threads": torch.get_num_threads()}
+        timing = {"seconds": round(run.seconds, 1), "machine": machine()}
         path.write_text(json.dumps(timing | run.value))
     return json.loads(path.read_text())
 
 
 def _feint(name, attack):
     model, images, labels, eps, norm = case(name)
+
+    if device() == "cuda":
+        feint.evaluate(model, images[:4], labels[:4], attacks="pgd")  # loads the kernels
 
     def work():
         result = feint.evaluate(model, images, labels, eps=eps, norm=norm, attacks=attack)
@@ -92,7 +93,7 @@ def _compare(attack, names):
         theirs, run = their_verdict(name), measure(_feint, name, attack)
         ours, reference = set(run.value["robust"]), set(theirs["robust"])
         fewer, faster = cost(theirs) / cost(run.value), theirs["seconds"] / run.seconds
-        timed_alike = theirs["threads"] == torch.get_num_threads()
+        timed_alike = theirs.get("machine") == machine()
         speed = (
             [theirs["seconds"], f"{faster:.1f}x", f"{faster / fewer:.1f}x"]
             if timed_alike
@@ -124,8 +125,8 @@ def _compare(attack, names):
 
 
 def auto():
-    """FEINT_CHECKPOINTS may list more models, as files written by ``feint train``."""
-    _compare("auto", [*CASES, *os.environ.get("FEINT_CHECKPOINTS", "").split()])
+    """FEINT_CHECKPOINTS may list other models, as files written by ``feint train``."""
+    _compare("auto", os.environ.get("FEINT_CHECKPOINTS", "").split() or CASES)
 
 
 def autoattack():

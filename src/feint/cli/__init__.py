@@ -1,6 +1,8 @@
 """The ``feint`` command: argument parsing and printing, nothing else."""
 
+import atexit
 import errno
+import gc
 import os
 import sys
 from typing import NoReturn
@@ -14,6 +16,9 @@ _AGAIN = "The same command continues from where this one stopped."
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # Full collections while torch is imported, and again at exit, would add a second to each run.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     try:
         status = app(prog_name="feint", standalone_mode=False)
     except FeintError as error:

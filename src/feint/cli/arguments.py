@@ -1,8 +1,11 @@
-"""The options that several commands take."""
+"""The options that several commands take. Each group turns its own into the library's."""
 
+import functools
+import inspect
 import os
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,9 +13,15 @@ import typer
 
 from feint.errors import FeintError
 
+Options = dict[str, Any]
 
-def _in(panel: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel=panel)
+
+def _input(help: str, metavar: str | None = None, **more: Any) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="Model and data", **more)
+
+
+def _run(help: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="Run")
 
 
 Model = Annotated[
@@ -29,50 +38,89 @@ Data = Annotated[
         "of files and labels; Parquet; .npz; or one image.",
     ),
 ]
-_INPUT, _RUN = "Model and data", "Run"
-Arch = Annotated[str | None, _in(_INPUT, "The network of a bare checkpoint, such as wrn-28-10.")]
-Split = Annotated[str, _in(_INPUT, "The split to read, where the data has splits.")]
-Limit = Annotated[int | None, _in(_INPUT, "Use only the first N images.", "N")]
-Mean = Annotated[
-    str | None, _in(_INPUT, "With --std: the network expects (pixels - mean) / std.", "R,G,B")
-]
-Std = Annotated[str | None, _in(_INPUT, "See --mean. Each takes one number or three.", "R,G,B")]
-Size = Annotated[str | None, _in(_INPUT, "Scale and crop images to this size.", "N|HxW")]
-Classes = Annotated[
-    Path | None, _in(_INPUT, "A text file with the model's class names, one on each line.")
-]
-LabelOffset = Annotated[int | None, _in(_INPUT, "Add this to each label: -1 if they start at 1.")]
-Bpda = Annotated[
-    str | None, _in(_INPUT, "Treat this layer as the identity when taking gradients.", "LAYER")
-]
-Seed = Annotated[int, _in(_RUN, "Seeds all randomness.")]
-Device = Annotated[str, _in(_RUN, "auto, cpu, cuda or cuda:N.")]
-Precision = Annotated[
-    str,
-    _in(_RUN, "float32 keeps bfloat16 out of the search. Verdicts never use it.", "auto|float32"),
-]
-Out = Annotated[
-    Path | None, _in(_RUN, "The run folder; by default one under runs/. A stopped run continues.")
-]
+Device = Annotated[str, _run("auto, cpu, cuda or cuda:N.")]
 
-_SHARED = ("split", "limit", "seed", "device", "precision", "out", "classes", "label_offset")
+
+def target_options(
+    arch: Annotated[
+        str | None, _input("The network of a bare checkpoint, such as wrn-28-10.")
+    ] = None,
+    bpda: Annotated[
+        str | None, _input("Treat this layer as the identity when taking gradients.", "LAYER")
+    ] = None,
+) -> Options:
+    return {"arch": arch, "bpda": bpda}
+
+
+def input_options(
+    split: Annotated[
+        str | None,
+        _input("The split to read, where the data has splits.", show_default="test; to train, train"),
+    ] = None,
+    mean: Annotated[
+        str | None, _input("With --std: the network expects (pixels - mean) / std.", "R,G,B")
+    ] = None,
+    std: Annotated[
+        str | None, _input("See --mean. Each takes one number or three.", "R,G,B")
+    ] = None,
+    size: Annotated[str | None, _input("Scale and crop images to this size.", "N|HxW")] = None,
+    classes: Annotated[
+        Path | None, _input("A text file with the model's class names, one on each line.")
+    ] = None,
+    label_offset: Annotated[
+        int | None, _input("Add this to each label: -1 if they start at 1.")
+    ] = None,
+) -> Options:
+    return ({"split": split} if split else {}) | {
+        "mean": mean and mean.split(","),
+        "std": std and std.split(","),
+        "size": _size(size),
+        "classes": classes,
+        "label_offset": label_offset,
+        "runs": "runs",
+    }
+
+
+def run_options(
+    limit: Annotated[int | None, _run("Use only the first N images.", "N")] = None,
+    seed: Annotated[int, _run("Seeds all randomness.")] = 0,
+    device: Device = "auto",
+    precision: Annotated[
+        str,
+        _run("float32 keeps 16-bit numbers out of the search, as out of verdicts.", "auto|float32"),
+    ] = "auto",
+    out: Annotated[
+        Path | None, _run("The run folder; by default one under runs/. A stopped run continues.")
+    ] = None,
+) -> Options:
+    given = {"limit": limit, "seed": seed, "device": device, "precision": precision, "out": out}
+    command = shlex.join(["feint", *sys.argv[1:]])
+    return given | {"progress": is_leader(), "distributed": True, "command": command}
+
+
+def taking(*groups: Callable[..., Options]) -> Callable[[Callable], Callable]:
+    """Gives a command the groups' parameters, and passes it their results as ``**options``."""
+    borrowed = {group: inspect.signature(group).parameters for group in groups}
+
+    def extend(command: Callable) -> Callable:
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            for group, names in borrowed.items():
+                given |= group(**{name: given.pop(name) for name in names})
+            command(**given)
+
+        *parameters, _options = inspect.signature(command).parameters.values()
+        parameters += [parameter for group in borrowed.values() for parameter in group.values()]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return extend
 
 
 def is_leader() -> bool:
     """Of the workers that torchrun starts, one does the talking."""
     return os.environ.get("RANK", "0") == "0"
-
-
-def run_options(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The library's options, from a command's arguments."""
-    options = {name: arguments[name] for name in _SHARED}
-    options |= {name: arguments[name] and arguments[name].split(",") for name in ("mean", "std")}
-    return options | process_options() | {"size": _size(arguments["size"]), "runs": "runs"}
-
-
-def process_options() -> dict[str, Any]:
-    command = shlex.join(["feint", *sys.argv[1:]])
-    return {"progress": is_leader(), "distributed": True, "command": command}
 
 
 def _size(text: str | None) -> tuple[int, int] | None:

@@ -1,7 +1,7 @@
 """The commands. They import the library only when they run, so that --help is quick."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,6 +33,7 @@ def overview(
 
 
 @app.command()
+@shared.taking(shared.target_options, shared.input_options, shared.run_options)
 def evaluate(
     model: shared.Model,
     data: shared.Data,
@@ -58,19 +59,7 @@ def evaluate(
             help="Exit with status 1 below this robust accuracy: 0.4 or 40%.", metavar="X"
         ),
     ] = None,
-    arch: shared.Arch = None,
-    split: shared.Split = "test",
-    limit: shared.Limit = None,
-    mean: shared.Mean = None,
-    std: shared.Std = None,
-    size: shared.Size = None,
-    classes: shared.Classes = None,
-    label_offset: shared.LabelOffset = None,
-    bpda: shared.Bpda = None,
-    seed: shared.Seed = 0,
-    device: shared.Device = "auto",
-    precision: shared.Precision = "auto",
-    out: shared.Out = None,
+    **options: Any,
 ) -> None:
     """Measure robust accuracy: the share of images that stay right under attack.
 
@@ -78,7 +67,6 @@ def evaluate(
 
     `feint evaluate --model net.py:build --data cifar10 --eps 8/255 --limit 1000`
     """
-    options = shared.run_options(locals()) | {"arch": arch, "bpda": bpda}
     gate = None if fail_under is None else _share(fail_under)
     from feint.cli import printing
 
@@ -92,6 +80,7 @@ def evaluate(
 
 
 @app.command()
+@shared.taking(shared.target_options, shared.input_options, shared.run_options)
 def minimize(
     model: shared.Model,
     data: shared.Data,
@@ -126,25 +115,12 @@ def minimize(
     transfer: Annotated[
         list[str] | None, typer.Option(help="Also test the results on this model.", metavar="MODEL")
     ] = None,
-    arch: shared.Arch = None,
-    split: shared.Split = "test",
-    limit: shared.Limit = None,
-    mean: shared.Mean = None,
-    std: shared.Std = None,
-    size: shared.Size = None,
-    classes: shared.Classes = None,
-    label_offset: shared.LabelOffset = None,
-    bpda: shared.Bpda = None,
-    seed: shared.Seed = 0,
-    device: shared.Device = "auto",
-    precision: shared.Precision = "auto",
-    out: shared.Out = None,
+    **options: Any,
 ) -> None:
     """Find the least visible change that fools the model, and save it as PNG.
 
     `feint minimize --model timm/resnet18.a1_in1k --data cat.jpg --target toaster`
     """
-    options = shared.run_options(locals()) | {"arch": arch, "bpda": bpda}
     from feint.cli import printing
 
     result = feint.minimize(
@@ -165,6 +141,7 @@ def minimize(
 
 
 @app.command()
+@shared.taking(shared.input_options, shared.run_options)
 def train(
     defense: Annotated[
         str,
@@ -194,23 +171,12 @@ def train(
     flip: Annotated[
         bool | None, typer.Option(help="Mirror images at random.", show_default="unless SVHN")
     ] = None,
-    split: shared.Split = "train",
-    limit: shared.Limit = None,
-    mean: shared.Mean = None,
-    std: shared.Std = None,
-    size: shared.Size = None,
-    classes: shared.Classes = None,
-    label_offset: shared.LabelOffset = None,
-    seed: shared.Seed = 0,
-    device: shared.Device = "auto",
-    precision: shared.Precision = "auto",
-    out: shared.Out = None,
+    **options: Any,
 ) -> None:
     """Train a defended model. Its folder is a --model for the other commands.
 
     `feint train --defense madry --arch wrn-16-2 --data cifar10 --epochs 30 --out madry`
     """
-    options = shared.run_options(locals())
     from feint.cli import printing
 
     run = feint.train(
@@ -230,6 +196,7 @@ def train(
 
 
 @app.command()
+@shared.taking(shared.run_options)
 def study(
     recipe: Annotated[str, typer.Argument(help="fb-pgd, aho-lambda, or your own TOML file.")],
     scale: Annotated[
@@ -242,11 +209,7 @@ def study(
     only: Annotated[
         list[str] | None, typer.Option(help="Run only this experiment.", metavar="NAME")
     ] = None,
-    limit: shared.Limit = None,
-    seed: shared.Seed = 0,
-    device: shared.Device = "auto",
-    precision: shared.Precision = "auto",
-    out: shared.Out = None,
+    **options: Any,
 ) -> None:
     """Run a grid of trainings and attacks, and make its tables and figures.
 
@@ -261,12 +224,7 @@ def study(
         scale=scale,
         variables=dict(assignment.partition("=")[::2] for assignment in variable or ()),
         only=only or (),
-        limit=limit,
-        seed=seed,
-        device=device,
-        precision=precision,
-        out=out,
-        **shared.process_options(),
+        **options,
     )
     printing.show(result.tables, result.findings, result.path)
 

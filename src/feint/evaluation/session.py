@@ -16,7 +16,6 @@ from feint.engine import Case, Engine, Plan, Pool
 from feint.evaluation import label_checks
 from feint.models import Classifier
 from feint.runs import Journal, RunFolder, Team
-from feint.runs.folder import versions
 from feint.runs.journal import Record
 from feint.runs.options import RunOptions
 from feint.runs.run import FORMAT
@@ -158,12 +157,8 @@ class Session:
             **results,
             "findings": self.findings,
             **self.identity,
-            "seed": int(self.options.seed),
             "labelled": self.labels.true is not None,
-            "seconds": round(time.monotonic() - self.started, 3),
-            "search": self.engine.description() | {"workers": self.team.size},
-            "command": self.options.command,
-            "versions": versions(),
+            **self.options.provenance(time.monotonic() - self.started, self.engine.description()),
             "class_names": list(self.labels.names),
         }
 

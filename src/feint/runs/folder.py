@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import platform
 import re
 import shutil
 from collections.abc import Iterator
@@ -10,15 +9,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy
-import torch
 from filelock import FileLock, Timeout
 
 from feint.errors import FeintError
 from feint.runs.atomic import write_json
 from feint.runs.run import FORMAT, SUMMARY, read_summary
 from feint.runs.team import Team
-from feint.version import __version__
 
 _BEGUN = "begun"
 
@@ -100,11 +96,6 @@ def exclusive(lock: Path) -> Iterator[None]:
         raise FeintError(f"Another process is writing to {lock.parent}.") from None
     with held:
         yield
-
-
-def versions() -> dict[str, str]:
-    libraries = {module.__name__: str(module.__version__) for module in (torch, numpy)}
-    return {"feint": __version__, "python": platform.python_version(), **libraries}
 
 
 def _first_difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:

@@ -1,5 +1,6 @@
 """The options that every kind of run takes."""
 
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -15,6 +16,7 @@ from feint.progress import Progress
 from feint.runs.folder import RunFolder
 from feint.runs.team import Team, launched_team
 from feint.settings import number
+from feint.version import __version__
 
 PRECISIONS = ("auto", "float32")
 
@@ -27,7 +29,7 @@ class RunOptions:
     seed: int = 0
     device: str | torch.device = "auto"
     precision: str = "auto"
-    """``float32`` keeps bfloat16 out of the search too. Verdicts never use it."""
+    """``float32`` keeps 16-bit numbers out of the search too. Verdicts never use them."""
     out: str | PathLike[str] | None = None
     """Write a run folder here, or continue the same run in it."""
     runs: str | PathLike[str] | None = None
@@ -93,6 +95,17 @@ class RunOptions:
         if self.out is not None:
             return RunFolder(Path(self.out).expanduser(), identity, self.team)
         return RunFolder.under(Path(self.runs or "").expanduser(), label, identity, self.team)
+
+    def provenance(self, seconds: float, search: dict[str, Any]) -> dict[str, Any]:
+        """The part of every summary that says how the run was made."""
+        libraries = {module.__name__: str(module.__version__) for module in (torch, np)}
+        return {
+            "seed": int(self.seed),
+            "seconds": round(seconds, 3),
+            "search": search | {"workers": self.team.size},
+            "command": self.command,
+            "versions": {"feint": __version__, "python": platform.python_version(), **libraries},
+        }
 
     def recorded(self) -> dict[str, Any]:
         """The options that bear on the result."""

@@ -22,7 +22,6 @@ from feint.models import Card, Classifier, architectures, checkpoints, fingerpri
 from feint.models.loading import from_code, names_code
 from feint.runs import Run, RunFolder, load_run
 from feint.runs.atomic import write_atomically
-from feint.runs.folder import versions
 from feint.runs.options import RunOptions
 from feint.runs.writing import write_records
 from feint.training.batches import Batches
@@ -166,7 +165,7 @@ class _Job:
         write_atomically(self.folder.progress / "state.pt", buffer.getvalue())
 
     def _summary(self, history: list[Epoch], source: str) -> dict[str, Any]:
-        best = self._best(history)
+        best, seconds = self._best(history), sum(epoch["seconds"] for epoch in history)
         return {
             "model": f"{self.defense} {self.model.card.name}",
             "data": source,
@@ -177,10 +176,6 @@ class _Job:
             "threat": str(self.learner.threat),
             "findings": [],
             **self.folder.identity,
-            "seed": self.options.seed,
-            "seconds": round(sum(epoch["seconds"] for epoch in history), 3),
-            "search": self.learner.engine.description() | {"workers": self.folder.team.size},
-            "command": self.options.command,
-            "versions": versions(),
+            **self.options.provenance(seconds, self.learner.engine.description()),
             "class_names": list(self.model.card.class_names),
         }

@@ -88,7 +88,8 @@ class Trainer:
             if (step % _STEPS_PER_LOOK == 0 or step == steps) and not math.isfinite(total):
                 raise _diverged(number, rate)
             advance(step)
-        if not all(weight.isfinite().all() for weight in self._learner.model.state_dict().values()):
+        weights = self._learner.model.state_dict().values()
+        if not torch.stack([weight.isfinite().all() for weight in weights]).all():
             raise _diverged(number, rate)
         return {"epoch": number + 1, "lr": rate, "loss": float(total) / steps, **self._score()}
 

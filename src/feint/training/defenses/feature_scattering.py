@@ -8,7 +8,9 @@ from feint.settings import within
 from feint.training.defenses.base import Defense
 from feint.training.learner import Learner
 
-_ENTROPY, _ROUNDS = 0.01, 100
+_ENTROPY = 0.01
+# The published tolerance is met in about two rounds. A GPU, which is not asked, runs them all.
+_ROUNDS, _ROUNDS_ON_GPU = 100, 12
 
 
 def transport_plan(cost: Tensor, tolerance: float = 0.1, rounds: int = _ROUNDS) -> Tensor:
@@ -22,7 +24,7 @@ def transport_plan(cost: Tensor, tolerance: float = 0.1, rounds: int = _ROUNDS) 
         left = left / excess
         right = right / floor.addcmul(right, scaled.T @ left).where(moving, 1)
         moving = excess.detach().log().norm(1) >= tolerance / _ENTROPY
-        if moving.is_cpu and not moving:  # a GPU idles through the rest sooner than it can be asked
+        if moving.is_cpu and not moving:
             break
     return left[:, None] * kernel * right
 
@@ -31,7 +33,7 @@ def transport_distance(clean: Tensor, shifted: Tensor) -> Tensor:
     similarity = F.normalize(clean, eps=1e-6) @ F.normalize(shifted, eps=1e-6).T
     # In float32 most of the plan would be subnormal numbers, which are very slow.
     cost = (1 - similarity).clamp_min(0).double()
-    return (transport_plan(cost) * cost).sum()
+    return (transport_plan(cost, rounds=_ROUNDS if cost.is_cpu else _ROUNDS_ON_GPU) * cost).sum()
 
 
 @dataclass(frozen=True)
