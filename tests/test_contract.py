@@ -8,6 +8,7 @@ from toys import EPS, Linear, wrong
 
 import feint
 from feint.attacks import bounded, minimal
+from feint.engine import Oracle, Output
 from feint.engine.batching import Batching
 
 QUICK = {
@@ -131,6 +132,28 @@ def test_minimal_linf_is_exactly_the_linear_optimum():
     images, labels = model.examples(20)
     found = feint.minimize(model, images, labels, distance="linf").distance
     assert torch.equal((found * 255).round().float(), (model.boundary(images, "linf") * 255).ceil())
+
+
+@pytest.mark.parametrize(("attack", "distance"), MINIMAL)
+def test_a_boundary_that_rounding_has_shifted_costs_no_second_search(
+    attack, distance, cnn, shapes, monkeypatch
+):
+    images, labels = shapes[0][:6], shapes[1][:6]
+    options = {"attack": attack, "distance": distance, "targets": 4, "confidence": 3}
+    exact = feint.minimize(cnn, images, labels, **options, precision="float32")
+    look = Oracle.output
+
+    def optimistic(oracle, *arguments):
+        logits = look(oracle, *arguments).logits
+        logits = logits + 10 * oracle.noise * oracle.rounded * (torch.arange(5) == 4)
+        return Output(logits, logits)
+
+    monkeypatch.setattr("feint.evaluation.opening.short_formats", lambda *_: [torch.bfloat16])
+    monkeypatch.setattr(Oracle, "output", optimistic)
+    shifted = feint.minimize(cnn, images, labels, **options)
+    assert shifted.success.all()
+    assert shifted.distance.mean() <= 1.05 * exact.distance.mean()
+    assert shifted.backward_passes.sum() <= 1.2 * exact.backward_passes.sum()
 
 
 def run_any(attack, model, images, labels, **options):

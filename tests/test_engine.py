@@ -13,6 +13,7 @@ from feint.attacks.bounded.fab import move_to_plane
 from feint.engine import lane, start_engine
 from feint.engine.kernels import FrozenConv, Geometry
 from feint.engine.subject import borrow
+from feint.engine.substitutes import SUBSTITUTES
 from feint.geometry.threat import Threat
 from feint.models import architectures
 from feint.runs.statistics import wilson_interval
@@ -43,6 +44,35 @@ def test_frozen_convolutions_match_autograd(
     seed = torch.randn(theirs.shape, generator=generator)
     assert torch.allclose(ours, theirs, atol=1e-4)
     assert torch.allclose(*(torch.autograd.grad(y, x, seed)[0] for y in (ours, theirs)), atol=1e-4)
+
+
+@given(st.integers(1, 5), st.sampled_from([None, 1, 2]), st.integers(0, 2), st.booleans())
+def test_the_substitute_for_average_pooling_matches_autograd(kernel, stride, padding, counts_pad):
+    x = torch.randn(2, 3, 9, 8, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    arguments = x, kernel, stride, min(padding, kernel // 2), False, counts_pad
+    theirs, ours = F.avg_pool2d(*arguments), SUBSTITUTES[F.avg_pool2d](*arguments)
+    assert ours is not None or (kernel, stride, padding, counts_pad) != (3, 1, 1, True)
+    for result in [ours] * (ours is not None):
+        assert torch.equal(result, theirs)
+        gradients = (torch.autograd.grad(y, x, theirs.detach())[0] for y in (result, theirs))
+        assert torch.allclose(*gradients, atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [None, 0.1])
+def test_the_substitute_for_attention_matches_torchs(scale):
+    parts = torch.randn(3, 2, 4, 9, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    attention = F.scaled_dot_product_attention
+    ours = SUBSTITUTES[attention](*parts, scale=scale)
+    assert torch.allclose(ours, attention(*parts, scale=scale), atol=0.03)
+    assert SUBSTITUTES[attention](*parts, is_causal=True) is None
+
+
+def test_weights_are_packed_as_each_batch_size_wants_them():
+    weight = torch.randn(192, 192, 1, 7, generator=torch.Generator().manual_seed(0))
+    layer = FrozenConv(weight, None, Geometry(padding=(0, 3)), False, torch.float32)
+    for count in (2, 1, 5, 1):
+        x = torch.rand(count, 192, 17, 17)
+        assert torch.allclose(layer(x), F.conv2d(x, weight, padding=(0, 3)), atol=1e-3)
 
 
 def with_random_statistics(model):

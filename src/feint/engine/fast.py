@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from feint.engine.kernels import Blur, FrozenConv, FrozenNorm, Geometry
+from feint.engine.kernels import FrozenConv, FrozenNorm, Geometry, pair
+from feint.engine.substitutes import SUBSTITUTES
 from feint.engine.tape import Call, Tape
 
 _NORMS = frozenset({F.batch_norm})
@@ -72,10 +73,9 @@ class FastCopy(TorchFunctionMode):
                 with torch.no_grad():
                     self._layers[key] = build()
             result = self._layers[key](args[0])
-        elif func is F.avg_pool2d and (blur := _blur(*args, **(kwargs or {}))):
-            return blur(args[0])
         else:
-            return func(*args, **(kwargs or {}))
+            faster = SUBSTITUTES[func](*args, **(kwargs or {})) if func in SUBSTITUTES else None
+            return func(*args, **(kwargs or {})) if faster is None else faster
         if owed:
             self._owed[id(result)] = result, owed
         return result
@@ -126,22 +126,8 @@ def _conv(
         scale, shift = affine()
         weight = weight * scale.view(-1, 1, 1, 1)
         bias = shift if bias is None else bias * scale + shift
-    geometry = Geometry(_pair(stride), _pair(padding), _pair(dilation), groups)
+    geometry = Geometry(pair(stride), pair(padding), pair(dilation), groups)
     return FrozenConv(weight, bias, geometry, relu, dtype)
-
-
-def _blur(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Layer | None:
-    same_size = _pair(kernel_size) == tuple(2 * side + 1 for side in _pair(padding))
-    plain = count_include_pad and not divisor_override and _pair(stride or kernel_size) == (1, 1)
-    return Blur(_pair(kernel_size), _pair(padding)) if same_size and plain else None
 
 
 def _lone_norm(affine: Any, relu: bool) -> Layer:
@@ -189,7 +175,3 @@ def _norm(
 def uses_batch_statistics(tape: Tape) -> bool:
     norms = (call for call in tape.calls if call.function is F.batch_norm)
     return any(_norm(*call.args, **call.kwargs)[0] for call in norms)
-
-
-def _pair(value: Any) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])

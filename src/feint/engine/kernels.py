@@ -13,6 +13,10 @@ Pair = tuple[int, int]
 _packings: dict[tuple, bytes] = {}
 
 
+def pair(value: Any) -> Pair:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+
+
 @dataclass(frozen=True)
 class Geometry:
     stride: Pair = (1, 1)

@@ -28,10 +28,12 @@ class CWL2(MinimalAttack):
     step_size: float = within(0.01, 0)
 
     def search(self, case: Case, task: Task) -> Waves:
-        low, high, weight = 0.0, math.inf, self.weight
+        low, high, weight, bias = 0.0, math.inf, self.weight, 0.0
         outcomes: list[Outcome] = []
         for _ in range(self.rounds):
-            outcomes += yield [Attempt(_Penalty(task, self.step_size), self.steps, weight=weight)]
+            search = _Penalty(task, self.step_size)
+            outcomes += yield [Attempt(search, self.steps, weight=weight, bias=bias)]
+            bias = outcomes[-1].bias
             if outcomes[-1].distances.min() < math.inf:
                 high = weight
             else:

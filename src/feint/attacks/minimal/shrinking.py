@@ -23,7 +23,7 @@ _CHECKS = {torch.bfloat16: (0.55, 0.75, 0.87, 0.94), torch.float16: (0.85,)}
 
 @dataclass(frozen=True)
 class Shrinking(Search):
-    """Keeps each row's closest 8-bit successes."""
+    """Keeps each row's closest 8-bit successes. An attempt may bring an earlier one's ``bias``."""
 
     task: Task
     keeps: ClassVar[tuple[str, ...]] = ("candidates", "distances", "bias")
@@ -32,7 +32,7 @@ class Shrinking(Search):
         rows.candidates = to_bytes(rows.clean)[:, None].repeat(1, len(_DEPTHS), 1, 1, 1)
         rows.distances, rows.margins = (rows.full(torch.inf, len(_DEPTHS)) for _ in range(2))
         rows.depths = torch.tensor(_DEPTHS, device=rows.clean.device).repeat(len(rows), 1)
-        rows.bias, rows.checks = rows.full(0.0), rows.full(0)
+        rows.bias, rows.checks = getattr(rows, "bias", rows.full(0.0)), rows.full(0)
         if self.task.distance == "ciede2000":
             rows.lab = torch.stack(color.to_lab(rows.clean), 1)
 

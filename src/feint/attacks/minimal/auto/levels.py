@@ -36,10 +36,10 @@ class LevelSearch(Steering):
         distance = margin / per_level
         unused = rows.radius - dot(gradient, rows.change) / per_level
         out_of_reach = (distance > unused) | (rows.age >= _PATIENCE)
-        grow = ~rows.found & out_of_reach
-        grown = rows.radius + (distance - unused).clamp(
-            rows.radius / 4, rows.radius * 3 + 8
-        ).floor().clamp_min(1)
+        ceiling = rows.distances.amin(1) - 1
+        grow = out_of_reach & (rows.radius < ceiling)
+        growth = (distance - unused).clamp(rows.radius / 4, rows.radius * 3 + 8)
+        grown = ceiling.minimum(rows.radius + growth.floor().clamp_min(1))
         shrunk = (size + distance.ceil()).clamp(size / 2, size - 1).ceil()
         radius = torch.where(sure, shrunk, torch.where(grow, grown, rows.radius)).clamp(1, LEVELS)
         scale = each(radius / rows.radius.clamp_min(1))

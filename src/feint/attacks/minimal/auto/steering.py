@@ -1,4 +1,4 @@
-"""What the two searches behind ``auto`` share: the loss, and work in whole grey levels."""
+"""What the searches behind ``auto`` share: the loss, and work in whole grey levels."""
 
 from dataclasses import dataclass
 
@@ -22,14 +22,13 @@ class Steering(Shrinking):
         super().start(rows, rngs)
         rows.levels = (rows.clean * LEVELS).round()
         rows.low, rows.high = -rows.levels * rows.mask, (LEVELS - rows.levels) * rows.mask
-        rows.change, rows.found = rows.levels * 0, rows.full(False)
+        rows.change = rows.levels * 0
 
     def probe(self, rows: Rows, engine: Engine, distance: Tensor) -> tuple[Tensor, Tensor]:
         """The margin at the current image, and the direction that lowers it, per level."""
         images = (rows.levels + rows.change) / LEVELS
         slope = self.task.oracle(engine).gradient(rows, images, self._soft_margin)
         margin = self.observe(rows, engine, images, slope.logits, distance)
-        rows.found = rows.found | (margin < 0)
         return margin.clamp(-1e30, 1e30), slope.gradient.div_(LEVELS)
 
     def _soft_margin(self, output: Output, rows: Rows) -> Tensor:

@@ -153,4 +153,5 @@ def _resized(rows: Rows, newton: Tensor) -> Tensor:
     # A change that rounds away entirely tells nothing at all.
     growing = torch.where(rows.change.flatten(1).any(1), growing, newton.maximum(radius))
     farthest = LEVELS * rows.change[0].numel() ** 0.5
-    return (radius + torch.where(rows.found, tracking, growing)).clamp_max(farthest)
+    found = rows.distances.amin(1).isfinite()
+    return (radius + torch.where(found, tracking, growing)).clamp_max(farthest)
