@@ -134,7 +134,8 @@ def test_minimal_linf_is_exactly_the_linear_optimum():
     assert torch.equal((found * 255).round().float(), (model.boundary(images, "linf") * 255).ceil())
 
 
-@pytest.mark.parametrize(("attack", "distance"), MINIMAL)
+# The two C&W attacks are left out: their rounds stop early, so their cost varies anyway.
+@pytest.mark.parametrize(("attack", "distance"), [m for m in MINIMAL if "cw" not in m[0]])
 def test_a_boundary_that_rounding_has_shifted_costs_no_second_search(
     attack, distance, cnn, shapes, monkeypatch
 ):
