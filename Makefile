@@ -1,14 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST ?= build/oldest
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest lint bench
 
 demo: $(VENV)/.product
 	$(BIN)/feint demo
 
 test: $(VENV)/.development
 	$(BIN)/pytest
+
+# The same tests on the oldest version of each library that pyproject.toml allows.
+test-oldest:
+	$(PYTHON) -m venv $(OLDEST)
+	sed -nE '/^requires/d; s/.*"([a-z0-9-]+)>=([0-9.]+)".*/\1==\2/p' pyproject.toml > $(OLDEST)/pins
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/pins --editable '.[dev]'
+	$(OLDEST)/bin/pytest
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

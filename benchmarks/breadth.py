@@ -99,7 +99,7 @@ def _model(library, name):
     for count in counts:
         batch = count if library == "Feint" else size
         x, y = images[:count], labels[:count]
-        pgd_of(library, model, 2)(x[:size], y[:size])
+        pgd_of(library, model, sized(2, 8))(x[:size], y[:size])
         seconds.append(best_of(partial(in_batches, attack, batch, x, y), 1)[1])
     return lambda: dict(zip(counts, seconds, strict=True))
 

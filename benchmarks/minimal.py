@@ -7,6 +7,7 @@ from skimage.color import deltaE_ciede2000, rgb2lab
 import feint
 from benchmarks import assets
 from benchmarks.harness import device, in_batches, measure, show, sized
+from feint.engine.precision import tf32
 
 FIRST_UNTUNED = 50
 
@@ -80,7 +81,8 @@ def compare(contenders, name, count, targeted, steps=100):
     model, images, labels, targets = subject(name, count)
 
     def fools(candidates):
-        predictions = in_batches(model, 4, candidates).argmax(1)
+        with tf32(candidates.device):
+            predictions = in_batches(model, 4, candidates).argmax(1)
         return predictions == targets if targeted else predictions != labels
 
     rows = []

@@ -19,6 +19,7 @@ from toys import EPS, Wrapped, shapes_data
 import feint
 from feint import FeintError
 from feint.data import Reading, open_data, resolve_labels
+from feint.data.images import decoded_once
 from feint.geometry.pictures import encode, to_picture
 
 IMAGES, LABELS = shapes_data(10, seed=4)
@@ -282,3 +283,12 @@ def test_the_real_samples(assets):
         32,
         32,
     )
+
+
+@pytest.mark.parametrize(("room", "decodes"), [(2**20, 5), (2 * 48, 8)])
+def test_images_are_decoded_once_while_there_is_room(room, decodes, monkeypatch):
+    monkeypatch.setattr("feint.data.images._DECODED_BYTES", room)
+    pixels, asked = torch.randint(256, (5, 4, 4, 3), dtype=torch.uint8).permute(0, 3, 1, 2), []
+    load = decoded_once(lambda index: asked.append(index) or pixels[index])
+    assert all(torch.equal(load(index), pixels[index]) for index in [*range(5)] * 2)
+    assert len(asked) == decodes

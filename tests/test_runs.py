@@ -147,6 +147,23 @@ def test_format_1_runs_still_open(kind):
     assert "Examples" in feint.write_report(run.path, "page.html").read_text()
 
 
+def test_an_unfinished_format_1_run_continues():
+    shutil.copytree(STORED / "format-1/unfinished", "run")
+    arguments = STORED / "format-1/train", *shapes_data(8, seed=2)
+    options = {"eps": 0.02, "attacks": ["fgsm", "pgd"], "precision": "float32"}
+    continued = feint.evaluate(*arguments, **options, out="run")
+    assert continued.summary["attacks"][0]["broken"] > 0
+    assert torch.equal(continued.robust, feint.evaluate(*arguments, **options).robust)
+
+
+def test_live_state_larger_than_one_blob_comes_back_whole(monkeypatch):
+    monkeypatch.setattr(journal, "_BLOB_BYTES", 100)
+    record, state = journal.Journal(), torch.rand(1000)
+    record.commit("stage", {3: {"rows": state}})
+    record.commit("stage", None)
+    assert torch.equal(record.live("stage", torch.device("cpu"))[3]["rows"], state)
+
+
 def test_a_newer_format_is_refused():
     shutil.copytree(STORED / "format-1/train", "run")
     assert len(feint.load_run("run").records) == 3

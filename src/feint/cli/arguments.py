@@ -55,9 +55,7 @@ def target_options(
 def input_options(
     split: Annotated[
         str | None,
-        _input(
-            "The split to read, where the data has splits.", show_default="test or train"
-        ),
+        _input("The split to read, where the data has splits.", show_default="test or train"),
     ] = None,
     mean: Annotated[
         str | None, _input("With --std: the network expects (pixels - mean) / std.", "R,G,B")

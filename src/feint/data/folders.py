@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
 
-from feint.data.images import ImageSet
+from feint.data.images import ImageSet, decoded_once
 from feint.data.labels import as_labels
 from feint.data.reading import MAX_FILE_BYTES, SUFFIXES, Reading
 from feint.errors import FeintError
@@ -35,7 +35,7 @@ def from_files(files: Sequence[Path], root: Path, reading: Reading) -> ImageSet:
     return ImageSet(
         str(root),
         len(files),
-        load=lambda index: reading.decode(stored(index), name(index)),
+        load=decoded_once(lambda index: reading.decode(stored(index), name(index))),
         stored=stored,
         name=name,
         encoded=True,

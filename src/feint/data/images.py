@@ -16,7 +16,8 @@ from feint.errors import FeintError
 
 Label = int | str
 MAX_MODEL_SIDE = 2048
-_BATCH_VALUES = 2**21
+_BATCH_VALUES, _DECODED_BYTES = 2**21, 2**30
+_MOST_DECODERS = 8  # each may hold a gigabyte
 
 
 @dataclass
@@ -69,7 +70,7 @@ class ImageSet:
             return self.gather(indices)
         # Pillow lets go of the interpreter lock, which pays once images are not tiny.
         if self.encoded and self.shape.numel() > 2**15 and len(indices) > 1:
-            with ThreadPoolExecutor(torch.get_num_threads()) as decoders:
+            with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_DECODERS)) as decoders:
                 images = list(decoders.map(self.load, indices))
         else:
             images = [self.load(index) for index in indices]
@@ -96,6 +97,25 @@ class ImageSet:
         return digest.hexdigest()
 
 
+def decoded_once(decode: Callable[[int], Tensor]) -> Callable[[int], Tensor]:
+    """Keeps 8-bit images in a temporary file while there is room: each stage reads them again."""
+    spool, lock = Spool(), threading.Lock()
+    places: dict[int, tuple[int, torch.Size]] = {}
+
+    def load(index: int) -> Tensor:
+        if index in places:
+            place, shape = places[index]
+            return torch.frombuffer(bytearray(spool[place]), dtype=torch.uint8).view(shape)
+        image = decode(index)
+        with lock:
+            if spool.nbytes + image.nbytes <= _DECODED_BYTES:
+                spool.append(image.numpy().tobytes())
+                places[index] = len(spool) - 1, image.shape
+        return image
+
+    return load
+
+
 class Spool:
     """Random access to a stream of records, through a temporary file that fills on demand."""
 
@@ -104,14 +124,19 @@ class Spool:
         self._file = tempfile.SpooledTemporaryFile(2**24)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets = [0]
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
+    @property
+    def nbytes(self) -> int:
+        return self._offsets[-1]
+
     def append(self, record: bytes) -> None:
-        self._file.seek(self._offsets[-1])
-        self._offsets.append(self._offsets[-1] + self._file.write(record))
+        with self._lock:
+            self._file.seek(self.nbytes)
+            self._offsets.append(self.nbytes + self._file.write(record))
 
     def __getitem__(self, index: int) -> bytes:
         with self._lock:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feint.data.images import ImageSet, Spool
+from feint.data.images import ImageSet, Spool, decoded_once
 from feint.data.labels import IMAGE_KEYS, LABEL_KEYS, as_labels, find_key
 from feint.data.reading import Reading
 from feint.errors import FeintError, one_line
@@ -30,7 +30,7 @@ def from_parquet(paths: Sequence[Path], source: Path, reading: Reading) -> Image
     return ImageSet(
         str(source),
         count,
-        load=lambda index: reading.decode(spool[index], f"in row {index} of {source}"),
+        load=decoded_once(lambda i: reading.decode(spool[i], f"in row {i} of {source}")),
         stored=spool.__getitem__,
         # The hub marks an unlabelled split with -1.
         labels=as_labels(labels, count) if labels and set(labels) != {-1} else None,

@@ -25,6 +25,8 @@ class Goal:
 
     targeted: bool = False
     confidence: float = 0.0
+    despite_tf32: bool = False
+    """On a GPU, it must also hold with the rounding that torch's convolutions have by default."""
 
     def margin(self, logits: Tensor, classes: Tensor) -> Tensor:
         """Negative where the goal is met; infinite where the logits are NaN."""

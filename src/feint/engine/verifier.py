@@ -62,7 +62,14 @@ class Verifier:
         )
 
     def _judge_once(self, images: Tensor, classes: Tensor, goal: Goal) -> Verdict:
-        scores = self._scores(images)
+        verdict = self._verdict(self._scores(images), classes, goal)
+        if not (goal.despite_tf32 and images.is_cuda):
+            return verdict
+        other = self._verdict(self._scores(images, in_tf32=True), classes, goal)
+        margin = verdict.margin.maximum(other.margin)
+        return Verdict(verdict.met & other.met, margin, verdict.prediction, 2 * verdict.passes)
+
+    def _verdict(self, scores: Tensor, classes: Tensor, goal: Goal) -> Verdict:
         logits = as_logits(scores) if self._normalized else scores
         margin = goal.margin(logits, classes)
         clear = margin < -_ROUNDING * logits.nan_to_num(0, 0, 0).abs().amax(1)
@@ -70,11 +77,11 @@ class Verifier:
         tied = (margin == 0) & ((scores.argmax(1) == classes) == goal.targeted)
         return Verdict(clear | tied, margin, scores.argmax(1), torch.ones_like(classes))
 
-    def _scores(self, images: Tensor) -> Tensor:
+    def _scores(self, images: Tensor, in_tf32: bool = False) -> Tensor:
         count = len(images)
         if images.is_cuda:
             images = images[repeating_last(count, self._batching.padded(count), images.device)]
-        with tf32(images.device):
+        with tf32(images.device, convolutions=in_tf32):
             (scores,) = self._batching.map(
                 len(images), lambda part: [self._subject(images[part], self.layout)]
             )

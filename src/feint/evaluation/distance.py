@@ -59,7 +59,8 @@ class Request:
         if self.mask is not None and not attack.takes_mask:
             raise FeintError(f"{attack.name} takes no mask; use auto or aho-lambda.")
         targeted = self.targeted or self.targets is not None
-        return minimal.Task(Goal(targeted, float(self.confidence)), distance)
+        # The closest image lies right at the boundary, and should not fail the caller's own check.
+        return minimal.Task(Goal(targeted, float(self.confidence), despite_tf32=True), distance)
 
 
 def minimize(

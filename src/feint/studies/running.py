@@ -19,8 +19,9 @@ from feint.report import Figure, Page, Table
 from feint.runs.folder import exclusive
 from feint.runs.options import RunOptions
 from feint.runs.run import REPORT
+from feint.studies.cells import FOLLOW_UPS, INPUT_KEYS, JOB_KEYS, training_options
 from feint.studies.layout import Layout, Measurements
-from feint.studies.recipe import FOLLOW_UPS, INPUT_KEYS, JOB_KEYS, read_recipe, training_options
+from feint.studies.recipe import read_recipe
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,8 @@ def study(
     leads = RunOptions(out=folder, limit=limit, **options).team.leads
     cells = [cell for experiment in plan.experiments for cell in experiment.cells]
     _check_data([cell.settings for cell in cells])
-    scope = [f"Scale: {plan.scale}."] * bool(plan.scale) + [f"At most {limit} images."] * bool(
-        limit
-    )
-    page = Page(plan.title, " ".join(scope), commands=[command] if command else [])
+    scope = f"Scale: {plan.scale}." * bool(plan.scale), f"At most {limit} images." * bool(limit)
+    page = Page(plan.title, " ".join(filter(None, scope)), commands=[command] if command else [])
     places_of: dict[str, list[str]] = {}
 
     with exclusive(folder / ".lock") if leads else nullcontext(), showing(progress) as report:
@@ -99,9 +98,8 @@ class _Runner:
 
     def result(self, job: str, cell: dict[str, Any]) -> Result:
         """Cells that differ only in a follow-up measurement share one run."""
-        settings = {key: value for key, value in cell.items() if key not in FOLLOW_UPS} | {
-            "job": job
-        }
+        settings = {key: value for key, value in cell.items() if key not in FOLLOW_UPS}
+        settings["job"] = job
         if self._last is None or self._last[0] != settings:
             self._last = settings, self._attack(job, settings)
         return self._last[1]
