@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import feint
-from benchmarks import assets
+from benchmarks import assets, peers
 from benchmarks.harness import device, measure, show, sized, stopwatch
 from feint.models import Card, Classifier, architectures, checkpoints
 from feint.training.defenses import DEFENSES, bat, feature_scattering, gce
@@ -154,6 +154,9 @@ def _accuracy(library, defense, arch, count, epochs):
 
 def accuracy(arch="wrn-10-2", count=7680, epochs=5):
     """Nothing here is timed, so on a GPU several train at once."""
+    peers.activate()
+    import art  # noqa: F401  (its first import writes a file, which two at once would spoil)
+
     with ThreadPoolExecutor(sized(1, 4)) as several:
         runs = {
             (defense, who): several.submit(measure, _accuracy, who, defense, arch, count, epochs)

@@ -125,6 +125,7 @@ import feint.api, feint.report, feint.evaluation.session as session
 from feint.cli import main
 
 session._SECONDS_PER_COMMIT = 0.02
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 random.seed(0)
 kills = 0
 while not os.path.exists("killed/report.html"):

@@ -16,7 +16,9 @@ def showing(wanted: bool | Progress | None) -> Iterator[Progress | None]:
     from rich import progress
     from rich.console import Console
 
-    console = Console(stderr=True)
+    if not (console := Console(stderr=True)).is_terminal:
+        yield None
+        return
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -32,7 +34,6 @@ def showing(wanted: bool | Progress | None) -> Iterator[Progress | None]:
         transient=True,
         refresh_per_second=2,
         speed_estimate_period=600,
-        disable=not console.is_terminal,
     ) as bars:
         bar, current = bars.add_task("starting", total=None), ""
 
