@@ -2,7 +2,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 from toys import EPS, wrong
@@ -21,6 +21,7 @@ from feint.runs.statistics import wilson_interval
 CPU = torch.device("cpu")
 
 
+@example(channels=8, kernel=(5, 3), stride=2, padding=1, dilation=1, grouped=True, relu=True)
 @given(
     channels=st.sampled_from([1, 3, 8]),
     kernel=st.tuples(st.integers(1, 5), st.integers(1, 5)),

@@ -99,7 +99,9 @@ class FrozenConv(FrozenLayer):
         kernel, stride = weight.shape[2:], geometry.stride
         rest = kernel[0] - 1 - geometry.padding[0], kernel[1] - 1 - geometry.padding[1]
         plain = weight.is_cpu and geometry.dilation == (1, 1)
-        if plain and stride == (1, 1) and min(rest) >= 0:
+        # With a stride, torch's own backward pass is very slow for one channel to a group.
+        self.spreads = stride != (1, 1) and weight.shape[1] == 1 < geometry.groups
+        if plain and (stride == (1, 1) or self.spreads) and min(rest) >= 0:
             flipped = weight.unflatten(0, (geometry.groups, -1)).transpose(1, 2).flatten(0, 1)
             reverse = Geometry(padding=rest, groups=geometry.groups)
             self.reverse = _Filter(flipped.flip(2, 3), None, reverse)
@@ -122,6 +124,12 @@ class FrozenConv(FrozenLayer):
             return torch.ops.aten.convolution_backward.default(
                 gradient, like, self.weight, None, *layout, (True, False, False)
             )[0]
+        if self.spreads:
+            sides = zip(shape[2:], g.padding, self.reverse.weight.shape[2:], strict=True)
+            size = *gradient.shape[:2], *(side + 2 * pad - taps + 1 for side, pad, taps in sides)
+            spread = torch.empty(size, dtype=self.dtype, memory_format=_LAST).zero_()
+            spread[:, :, :: g.stride[0], :: g.stride[1]] = gradient
+            return self.reverse(spread)
         if g.stride == (1, 1):
             return self.reverse(gradient)
         whole = F.pixel_shuffle(self.reverse(gradient), g.stride[0])

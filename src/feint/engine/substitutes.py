@@ -10,6 +10,7 @@ from torch import Tensor
 from feint.engine.kernels import Blur, pair
 
 _MAX_TOKENS = 1024  # the scores of all pairs are kept for the backward pass
+_PLANE = (2, 3), [2, 3], (-2, -1), [-2, -1]
 
 
 def _average(
@@ -24,6 +25,17 @@ def _average(
     centred = pair(kernel_size) == tuple(2 * side + 1 for side in pair(padding))
     plain = count_include_pad and not divisor_override and pair(stride or kernel_size) == (1, 1)
     return Blur(pair(kernel_size), pair(padding))(input) if centred and plain else None
+
+
+def _mean(input: Tensor, dim: Any = None, keepdim: bool = False, **more: Any) -> Tensor | None:
+    """The gradient of a sum takes no memory. That of a mean does, and in the wrong layout."""
+    if more or not input.is_cpu or input.ndim != 4 or dim not in _PLANE:
+        return None
+    return input.sum(dim, keepdim).float() / input.shape[2:].numel()
+
+
+def _pooled(input: Tensor, output_size: Any) -> Tensor | None:
+    return _mean(input, (2, 3), True) if output_size in (1, (1, 1)) else None
 
 
 def _attention(
@@ -48,5 +60,7 @@ def _attention(
 
 SUBSTITUTES: dict[Callable, Callable[..., Tensor | None]] = {
     F.avg_pool2d: _average,
+    F.adaptive_avg_pool2d: _pooled,
+    Tensor.mean: _mean,
     F.scaled_dot_product_attention: _attention,
 }
