@@ -119,13 +119,13 @@ def models():
 
 def shares():
     small, cifar = assets.resnet20(ROBUST), assets.cifar10(1000, 1200)
-    large, photos = assets.hub_model("resnet50.a1_in1k"), assets.nips17(70, 74, 224)[:2]
+    large, photos = assets.hub_model("resnet50.a1_in1k"), assets.nips17(70, 72, 224)[:2]
     with tempfile.TemporaryDirectory() as runs:
         recipe = {"epochs": 1, "runs": runs, "holdout": 8, "batch_size": 64}
         paths = {
             "evaluate, ResNet-20": lambda: feint.evaluate(small, *cifar),
             "evaluate with PGD, ResNet-20": lambda: feint.evaluate(small, *cifar, attacks="pgd"),
-            "evaluate at 0.1/255, ResNet-50": lambda: feint.evaluate(large, *photos, eps="0.1/255"),
+            "evaluate, ResNet-50": lambda: feint.evaluate(large, *photos, eps="0.25/255"),
             "minimize, ResNet-20": lambda: feint.minimize(small, *cifar, limit=64),
             "minimize, ResNet-50": lambda: feint.minimize(large, *photos),
             "train with Madry, WRN-16-4": lambda: feint.train(

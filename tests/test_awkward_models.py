@@ -14,6 +14,7 @@ from toys import EPS, Wrapped, shapes_data, trained_cnn, wrong
 
 import feint
 from feint import FeintError
+from feint.attacks.bounded import auto
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +134,25 @@ def test_the_audit_catches_a_misleading_head(cnn, data, truth):
 class Detour(nn.Module):
     def forward(self, features):
         return torch.from_numpy(features.detach().float().numpy())
+
+
+@pytest.mark.parametrize(("margin", "lead", "alarm"), [(9, 1, False), (2, 1, True), (90, 3, True)])
+def test_only_a_telling_lead_over_the_race_raises_the_alarm(
+    margin, lead, alarm, cnn, data, monkeypatch
+):
+    def ending_at(value):
+        def arm(case, arena, effort):
+            case.notes["reach"] = 5
+            yield from ()
+            return value
+
+        return arm
+
+    monkeypatch.setattr(auto.arms, "race", ending_at(margin))
+    monkeypatch.setattr(auto, "_AUDITS", auto._AUDITS.copy())
+    for name in auto._AUDITS:
+        auto._AUDITS[name] = ending_at(margin - lead), name
+    assert bool(feint.evaluate(cnn, *data).findings) == alarm
 
 
 def test_bpda_gets_through_a_named_layer(cnn, data, truth):

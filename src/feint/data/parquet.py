@@ -25,7 +25,7 @@ def from_parquet(paths: Sequence[Path], source: Path, reading: Reading) -> Image
         raise FeintError(f"{source} is not readable Parquet: {one_line(error)}.") from None
     if not count:
         raise FeintError(f"There are no images in {source}.")
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     spool = Spool(encoded for path in paths for encoded in _images(path, image_key))
     return ImageSet(
         str(source),
@@ -34,10 +34,7 @@ def from_parquet(paths: Sequence[Path], source: Path, reading: Reading) -> Image
         stored=spool.__getitem__,
         # The hub marks an unlabelled split with -1.
         labels=as_labels(labels, count) if labels and set(labels) != {-1} else None,
-        class_names=features.get("info", {})
-        .get("features", {})
-        .get(label_key, {})
-        .get("names", ()),
+        class_names=info.get("features", {}).get(label_key, {}).get("names", ()),
         encoded=True,
     )
 

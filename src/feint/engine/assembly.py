@@ -52,8 +52,8 @@ class Engine:
 
     def description(self) -> dict[str, str | int]:
         """What the search runs on."""
-        fast = self.oracle.fast
-        path = f"fast copy, {str(fast.dtype).removeprefix('torch.')}" if fast else "plain model"
+        format = str(self.oracle.dtype).removeprefix("torch.")
+        path = f"fast copy, {format}" if self.oracle.fast else "plain model"
         device, size = str(self.subject.device), self.oracle.batching.size
         return {"device": device, "path": path, "batch_size": size}
 

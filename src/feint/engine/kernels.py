@@ -53,7 +53,7 @@ class _Filter:
         return y.relu_() if relu else y
 
     def _packed_for(self, shape: torch.Size) -> Tensor:
-        """oneDNN's choice depends on the batch and the threads. A wrong one is ten times slower."""
+        """oneDNN's choice depends on the batch and the threads. A wrong one is far slower."""
         weight, mkldnn = self.weight, torch.ops.mkldnn
         problem = weight.shape, weight.dtype, self._layout, shape, torch.get_num_threads()
         if _packings.get(problem) not in self._by_packing:

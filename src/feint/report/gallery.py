@@ -64,12 +64,8 @@ def _example(run: Run, row: dict[str, Any], images: dict[str, Tensor]) -> Exampl
     change = adversarial - clean
     largest = float(change.abs().max().clamp_min(1e-6))
     # A few outliers would otherwise leave the rest of the change too faint to see.
-    gain = 0.5 / float(
-        change.abs()
-        .flatten()[:: 1 + change.numel() // 2**20]
-        .quantile(0.999)
-        .clamp_min(largest / 8)
-    )
+    sample = change.abs().flatten()[:: 1 + change.numel() // 2**20]
+    gain = 0.5 / max(float(sample.quantile(0.999)), largest / 8)
     difference = delta_e(clean[None], adversarial[None])
     attack = summary["settings"].get("attack", {})
     ratio = attack.get("ratio") or _AHO_LAMBDA_RATIO

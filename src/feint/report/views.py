@@ -93,9 +93,8 @@ def assurance(summary: dict[str, Any]) -> str:
 def main_tables(summary: dict[str, Any]) -> list[Table]:
     """Short enough for a terminal."""
     if summary["kind"] == "evaluate":
-        return [_attacks(summary)] * bool(summary["attacks"]) + [_budgets(summary)] * (
-            len(summary["curve"]) > 1
-        )
+        tables = [_attacks(summary)] if summary["attacks"] else []
+        return [*tables, _budgets(summary)] if len(summary["curve"]) > 1 else tables
     if summary["kind"] == "minimize":
         rows = [
             [title, *(measured(name, summary[key][name]) for name in MEASURES)]

@@ -9,18 +9,7 @@ import torch
 from torch import Tensor
 
 from feint.attacks.losses import log_odds_against
-from feint.engine import (
-    Attempt,
-    Case,
-    Engine,
-    Goal,
-    Oracle,
-    Outcome,
-    Output,
-    Plan,
-    Rows,
-    Search,
-)
+from feint.engine import Attempt, Case, Engine, Goal, Oracle, Outcome, Output, Plan, Rows, Search
 from feint.geometry.batch import LEVELS
 from feint.settings import Settings, within
 

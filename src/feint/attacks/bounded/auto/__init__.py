@@ -1,6 +1,7 @@
 """``auto``: a race that spends gradients where they may pay, and an audit that checks the race."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -19,7 +20,8 @@ _AUDITS: dict[str, tuple[Kind, str]] = {
 }
 _SAMPLE_SHARE = 0.06
 # An audit outdoes the race on an image if it gets closer by this share of the race's own gain.
-_OUTDONE_BY = 0.15
+# Longer runs do that on any rugged model. A rout is a larger lead, or that share of what was left.
+_OUTDONE_BY, _ROUTED_BY = 0.15, 0.5
 # Past these shares of the survivors, what an audit found is a pattern and not luck.
 _MANY_BROKEN, _MANY_OUTDONE = 0.03, 0.2
 _FULL_FORCE = 16
@@ -48,16 +50,15 @@ class Auto(BoundedAttack):
         drawn = sorted(arena.survivors, key=lambda index: arena.survivors[index]["lot"])
         fewest = min(6, max(3, len(drawn) // 3))
         size = math.ceil(math.sqrt(self.effort) * max(fewest, _SAMPLE_SHARE * len(drawn)))
-        broken, outdone = self._stage(arena, f"{name} audit", kind, 1, drawn[:size])
-        if not broken and outdone < _MANY_OUTDONE * min(size, len(drawn)):
+        score = self._stage(arena, f"{name} audit", kind, 1, drawn[:size])
+        if not score["broken"] and score["outdone"] < _MANY_OUTDONE * min(size, len(drawn)):
             return
-        more = self._stage(arena, name, kind, 1, drawn[size:])
-        broken, outdone = broken + more[0], outdone + more[1]
-        if broken < max(2, _MANY_BROKEN * len(drawn)) and outdone < max(
-            2, _MANY_OUTDONE * len(drawn)
-        ):
+        score += self._stage(arena, name, kind, 1, drawn[size:])
+        many = {"broken": _MANY_BROKEN, "routed": _MANY_OUTDONE}
+        if all(score[key] < max(2, share * len(drawn)) for key, share in many.items()):
             return
-        broken += self._stage(arena, f"{name} in full", kind, _FULL_FORCE)[0]
+        full = self._stage(arena, f"{name} in full", kind, _FULL_FORCE)
+        broken, outdone = score["broken"] + full["broken"], score["outdone"]
         arena.findings.append(
             f"The model's gradients mislead at {arena.threat}: {description} broke {broken} of the "
             f"{len(drawn)} images that ordinary gradient attacks left standing, and came closer on "
@@ -68,8 +69,8 @@ class Auto(BoundedAttack):
 
     def _stage(
         self, arena: Arena, name: str, kind: Kind, force: int, images: Sequence[int] | None = None
-    ) -> tuple[int, int]:
-        """How many images the kind broke, and on how many others it outdid all before it."""
+    ) -> Counter[str]:
+        """How many images the kind broke, and on how many it outdid or routed all before it."""
 
         # An audit's share of the effort goes half into its sample and half into its depth.
         effort = self.effort if kind is arms.race else force * math.sqrt(self.effort)
@@ -80,10 +81,14 @@ class Auto(BoundedAttack):
 
         chosen = arena.survivors if images is None else images
         before = {index: dict(arena.survivors[index]) for index in chosen}
-        broken, outdone = arena.stage(f"{self}/{name}", plan, images), 0
+        score = Counter(broken=arena.stage(f"{self}/{name}", plan, images))
         for index in before.keys() & arena.survivors.keys() if kind is not arms.race else ():
             was, now = before[index], arena.survivors[index]
-            lead = _OUTDONE_BY * was["reach"] + 2 * arena.engine.oracle.noise
-            outdone += now["margin"] < was["margin"] - lead and not arena.engine.random
+            lead = was["margin"] - now["margin"] - 2 * arena.engine.oracle.noise
+            if lead > _OUTDONE_BY * was["reach"] and not arena.engine.random:
+                score["outdone"] += 1
+                score["routed"] += lead > min(
+                    _ROUTED_BY * was["reach"], _OUTDONE_BY * was["margin"]
+                )
             now["margin"] = min(now["margin"], was["margin"])
-        return broken, outdone
+        return score

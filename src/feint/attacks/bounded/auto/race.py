@@ -132,7 +132,7 @@ class Race:
         return runner.gap <= hope + self._noise
 
     def _photo_finish(self) -> Waves:
-        """What is too close for bfloat16 to call goes on in float32."""
+        """What is too close for 16 bits to call goes on in float32."""
         if not self.arena.engine.oracle.rounded:
             return
         closest = {runner.target: runner for runner in reversed(self.runners)}

@@ -28,14 +28,15 @@ _FAR = 0.8
 _COVER = 0.5
 _EVENNESS = 4
 _CUSHION = 8
-_TURN = 2.1, 0.025
+# How far the direction turns, and the share by which the radius may move: at first, and at last.
+_TURN, _RESIZE = (2.1, 0.025), (0.15, 0.006)
 _MOMENTUM = 0.3
 # Where gradients are strong the model also bends most, so those regions turn more slowly.
 _DAMPING, _REGION, _MEMORY = 0.42, 5, 10
 # A gradient at less than this cosine to the direction means that the turns are too sharp.
 _ALIGNED = 0.24
+# The least and the most that the radius grows in a step, until the first success.
 _GROWTH = 0.1, 0.4
-_RESIZE = 0.15, 0.006
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,8 @@ class PerceptualSearch(EuclideanSearch):
         super().start(rows, rngs)
         eye = torch.eye(rows.clean.shape[1], device=rows.clean.device)[:, :, None, None]
         rows.cover = 1 + _COVER * texture(rows.clean).mean(1, keepdim=True)
-        rows.metric = color.local_metric(rows.clean) + eye * (
-            _RIDGE + _FROZEN * ~rows.mask[:, None]
-        )
+        stiffness = _RIDGE + _FROZEN * ~rows.mask[:, None]
+        rows.metric = color.local_metric(rows.clean) + eye * stiffness
         rows.inverse = lattice.invert(rows.metric) * (rows.mask[:, None] & rows.mask[:, :, None])
         rows.costs = lattice.corner_costs(rows.metric)
 
