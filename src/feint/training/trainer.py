@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -44,12 +45,10 @@ class Trainer:
         recorder: Recorder | None = None,
     ) -> None:
         """With a ``recorder``, each step runs as one CUDA graph."""
-        self._recorder, self._rate = recorder, math.nan
-        self._step: Callable[[Named], Named] = self._update
         self._learner, self._recipe, self._batches, self._team = learner, recipe, batches, team
-        self._objective: nn.Module = _Objective(learner, defense)
+        objective: nn.Module = _Objective(learner, defense)
         if team.size > 1:
-            self._objective = DistributedDataParallel(self._objective)
+            objective = DistributedDataParallel(objective)
         self.optimizer = torch.optim.SGD(
             [parameter for parameter in learner.model.parameters() if parameter.requires_grad],
             lr=recipe.rate(0),
@@ -57,6 +56,10 @@ class Trainer:
             weight_decay=recipe.weight_decay,
             fused=True,
         )
+        self._recorder, self._rate = recorder, math.nan
+        # Not a method: a cycle would keep the graphs' memory until some later collection.
+        self._update = partial(_update, objective, self.optimizer)
+        self._step: Callable[[Named], Named] = self._update
 
     def step(self, images: Tensor, labels: Tensor, rate: float) -> Tensor:
         if rate != self._rate:
@@ -64,14 +67,6 @@ class Trainer:
             if self._recorder:  # a graph keeps the rate that it was recorded with
                 self._step = Replay(self._update, self._recorder)
         return self._step({"images": images, "labels": labels})["loss"]
-
-    def _update(self, batch: Named) -> Named:
-        self.optimizer.zero_grad()
-        with torch.enable_grad():
-            loss = self._objective(batch["images"], batch["labels"])
-            loss.backward()
-        self.optimizer.step()
-        return {"loss": loss.detach()}
 
     def epoch(self, number: int, seed: int, advance: Callable[[int], None]) -> dict[str, float]:
         """Train for one epoch, counted from 0, and score it on the held-out images."""
@@ -108,6 +103,15 @@ class Trainer:
                 counts += len(right), int((predict(attacked) == rows.label).sum())
         clean, robust = self._team.share((counts / len(held_out)).tolist())
         return {"clean_accuracy": clean, "robust_accuracy": robust}
+
+
+def _update(objective: nn.Module, optimizer: torch.optim.Optimizer, batch: Named) -> Named:
+    optimizer.zero_grad()
+    with torch.enable_grad():
+        loss = objective(batch["images"], batch["labels"])
+        loss.backward()
+    optimizer.step()
+    return {"loss": loss.detach()}
 
 
 def _diverged(epoch: int, rate: float) -> FeintError:

@@ -86,9 +86,7 @@ class Auto(BoundedAttack):
             was, now = before[index], arena.survivors[index]
             lead = was["margin"] - now["margin"] - 2 * arena.engine.oracle.noise
             if lead > _OUTDONE_BY * was["reach"] and not arena.engine.random:
-                score["outdone"] += 1
-                score["routed"] += lead > min(
-                    _ROUTED_BY * was["reach"], _OUTDONE_BY * was["margin"]
-                )
+                rout = min(_ROUTED_BY * was["reach"], _OUTDONE_BY * was["margin"])
+                score.update(outdone=1, routed=int(lead > rout))
             now["margin"] = min(now["margin"], was["margin"])
         return score
