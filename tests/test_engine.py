@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import timm
 import torch
@@ -110,6 +112,20 @@ def test_the_fast_copy_agrees_and_finds_the_heads_input(build, head):
     assert engine.description()["path"] == "fast copy, float32"
     assert torch.allclose(output.logits, logits, atol=1e-4, rtol=1e-3)
     assert torch.allclose(output.features, seen[0], atol=1e-4, rtol=1e-3)
+
+
+def test_a_close_runner_up_does_not_cost_the_fast_copy(cnn, shapes):
+    image = shapes[0][:1]
+    logits = cnn(image)[0].detach()
+    _, second, third = logits.topk(3).indices
+    paths = set()
+    for nudge in (-1e-5, 1e-5):
+        tied = copy.deepcopy(cnn)
+        tied.classifier.bias.data[third] += logits[second] - logits[third] + nudge
+        with borrow(tied, CPU, 0) as subject:
+            paths.add(start_engine(subject, image, [torch.bfloat16]).description()["path"])
+    with borrow(cnn, CPU, 0) as subject:
+        assert paths == {start_engine(subject, image, [torch.bfloat16]).description()["path"]}
 
 
 def test_a_named_layer_is_read_before_what_would_be_folded_into_it(cnn, shapes):

@@ -11,7 +11,7 @@ from torch import Tensor
 from feint.engine.batching import Batching, is_out_of_memory
 from feint.engine.diagnosis import Sample, diagnose, same_draws
 from feint.engine.fast import FastCopy
-from feint.engine.goal import lead
+from feint.engine.goal import pick, without
 from feint.engine.oracle import Oracle
 from feint.engine.replay import Recorder
 from feint.engine.subject import Subject
@@ -113,10 +113,14 @@ def start_engine(
 
 def _noise(oracle: Oracle, plain: Sample, probe: Tensor) -> float | None:
     """How far the fast copy's margins stray, or None if it does not agree with the model."""
-    classes = plain.logits.argmax(1)
+    # The same two classes as in the plain sample: rounding may swap a close second and third.
+    first = plain.logits.argmax(1)
+    second = without(plain.logits, first).argmax(1)
     try:
         with same_draws(probe.device):
-            fast = oracle.slope(probe, lambda output: lead(output.logits, classes))
+            fast = oracle.slope(
+                probe, lambda out: pick(out.logits, first) - pick(out.logits, second)
+            )
     except Exception:  # whatever a model dislikes about the fast path, the plain one still works
         return None
     error = (fast.logits - plain.logits).nan_to_num(torch.inf)[plain.logits.isfinite()].abs()

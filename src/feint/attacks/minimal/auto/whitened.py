@@ -33,6 +33,7 @@ _TURN, _RESIZE = (2.1, 0.025), (0.15, 0.006)
 _MOMENTUM = 0.3
 # Where gradients are strong the model also bends most, so those regions turn more slowly.
 _DAMPING, _REGION, _MEMORY = 0.42, 5, 10
+_FAR_DAMPING = 0.35
 # A gradient at less than this cosine to the direction means that the turns are too sharp.
 _ALIGNED = 0.24
 # The least and the most that the radius grows in a step, until the first success.
@@ -140,8 +141,9 @@ def _damping(rows: Rows, strength: Tensor) -> Tensor:
     relative = strength / strength.mean((1, 2, 3), keepdim=True).clamp_min(1e-37)
     regional = F.avg_pool2d(F.pad(relative, (_REGION // 2,) * 4), _REGION, 1)
     rows.activity = rows.activity.lerp(regional, each(1 / (rows.step + 1).clamp_max(_MEMORY)))
+    damping = (rows.activity + 0.1).log_().mul_(-_DAMPING).exp_()
     # Far from the image, the metric's own bends matter more than the model's.
-    return (rows.activity + 0.1).log_().mul_(each(-_DAMPING * ~rows.far)).exp_()
+    return damping.masked_fill_(each(rows.far), _FAR_DAMPING)
 
 
 def _resized(rows: Rows, newton: Tensor) -> Tensor:
