@@ -18,7 +18,7 @@ _DEPTHS = (0.0, 1.0, 3.0, 8.0, 24.0, torch.inf)
 _LEAST_NOISE = 1e-4
 # A search learns to exploit rounded weights, which shifts its boundary by up to twenty times the
 # noise. After these shares of the steps, the verifier is asked by how much.
-_CHECKS = {torch.bfloat16: (0.55, 0.75, 0.87, 0.94), torch.float16: (0.85,)}
+_CHECKS = {torch.bfloat16: (0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.94), torch.float16: (0.85,)}
 
 
 @dataclass(frozen=True)
