@@ -61,6 +61,7 @@ class _Graph:
     inputs: Named
     outputs: Named
     constants: "_Constants"
+    """Never read here, but the graph reads their memory, so they must live as long as it does."""
 
     def __call__(self, inputs: Named) -> Named:
         for name, tensor in inputs.items():

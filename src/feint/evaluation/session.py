@@ -22,7 +22,7 @@ from feint.runs.run import FORMAT
 
 _SECONDS_PER_COMMIT = 2.5
 # The live state of a GPU's batch can be gigabytes, so it is saved only as often as this allows.
-_SHARE_FOR_SAVING = 0.1
+_SHARE_FOR_SAVING, _SECONDS_ALWAYS_SPARED = 0.1, 0.25
 
 Batches = Iterator[tuple[Sequence[int], Tensor]]
 Finished = tuple[int, Record, Tensor | None]
@@ -125,7 +125,7 @@ class Session:
                 last, done = now, done + len(finished) * self.team.size
                 report()
             if self.folder and now - committed > _SECONDS_PER_COMMIT:
-                affordable = _SHARE_FOR_SAVING * max(now - saved, _SECONDS_PER_COMMIT, 1)
+                affordable = max(_SHARE_FOR_SAVING * (now - saved), _SECONDS_ALWAYS_SPARED)
                 live = pool.snapshot() if pool and pool.seconds_to_save() < affordable else None
                 self.journal.commit(key, live)
                 committed = time.monotonic()

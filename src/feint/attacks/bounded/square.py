@@ -1,6 +1,5 @@
 """The Square attack (Andriushchenko et al. 2020), a random search that needs no gradient."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from functools import cache
@@ -30,12 +29,13 @@ class SquareSearch(BallSearch):
     def start(self, rows: Rows, rngs: Generators) -> None:
         super().start(rows, rngs)
         shape, device = rows.clean.shape[1:], rows.clean.device
-        rngs, again = itertools.tee(rngs)
+        generators = list(rngs)
         first = _stripes if self.threat.norm == "linf" else _tiles
-        change = torch.stack([first(shape, rng) for rng in rngs]).to(device)
+        change = torch.stack([first(shape, rng) for rng in generators]).to(device)
         rows.point = (rows.clean + self.threat.eps * change).clamp_(0, 1)
         rows.level = rows.full(torch.inf)
-        draws = [rng.random((self.queries + 1, _DRAWS + shape[0]), np.float32) for rng in again]
+        size = self.queries + 1, _DRAWS + shape[0]
+        draws = [rng.random(size, np.float32) for rng in generators]
         rows.draws = torch.from_numpy(np.stack(draws)).to(device)
 
     def step(self, rows: Rows, engine: Engine) -> None:
